@@ -1,0 +1,67 @@
+"""Trains a small convolutional net on MNIST, on any number of workers, through interruptions.
+
+python examples/mnist/train.py
+resilient run --workers 2 examples/mnist/train.py
+"""
+
+import digits
+import keras
+import tensorflow as tf
+from absl import app, flags
+
+import resilient
+
+DIRECTORY = flags.DEFINE_string("directory", "runs/mnist", "The run directory.")
+STEPS = flags.DEFINE_integer("steps", 600, "The steps to train for.", lower_bound=1)
+GRACE = flags.DEFINE_float("grace_period", 0, "Seconds from SIGTERM until the process is killed.")
+BATCH_SIZE = 64
+
+
+def build_model() -> keras.Model:
+    return keras.Sequential(
+        [
+            keras.Input((28, 28, 1)),
+            keras.layers.Conv2D(16, 3, activation="relu"),
+            keras.layers.MaxPooling2D(),
+            keras.layers.Conv2D(32, 3, activation="relu"),
+            keras.layers.MaxPooling2D(),
+            keras.layers.Flatten(),
+            keras.layers.Dropout(0.4),
+            keras.layers.Dense(10),
+        ]
+    )
+
+
+def main(_: list[str]) -> None:
+    strategy = resilient.init()
+    keras.utils.set_random_seed(0)
+    tf.config.experimental.enable_op_determinism()
+    train, (test_images, test_labels) = digits.load()
+    with strategy.scope():
+        model = build_model()
+        optimizer = keras.optimizers.Adam(3e-3)
+    data = resilient.data.indexed(train, global_batch_size=BATCH_SIZE, seed=0)
+
+    def replica_step(images: tf.Tensor, labels: tf.Tensor) -> None:
+        with tf.GradientTape() as tape:
+            logits = model(images, training=True)
+            losses = keras.losses.sparse_categorical_crossentropy(labels, logits, from_logits=True)
+            loss = tf.nn.compute_average_loss(losses, global_batch_size=BATCH_SIZE)
+        weights = model.trainable_variables
+        optimizer.apply(tape.gradient(loss, weights), weights)
+
+    @tf.function
+    def train_step(batch: tuple[tf.Tensor, tf.Tensor]) -> None:
+        strategy.run(replica_step, batch)
+
+    state = {"model": model, "optimizer": optimizer, "data": data}
+    with resilient.Loop(DIRECTORY.value, state, grace_period=GRACE.value) as loop:
+        for _step in loop.steps(STEPS.value):
+            train_step(next(data))
+
+    guesses = model(test_images).numpy().argmax(axis=1)
+    print(f"test accuracy: {(guesses == test_labels).mean():.2%}")
+
+
+if __name__ == "__main__":
+    app.run(main)

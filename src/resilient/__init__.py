@@ -1,0 +1,38 @@
+"""Preemption-aware TensorFlow training.
+
+Names are imported on first use, so that importing the package, and commands that only read a run
+directory, never pay for TensorFlow.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from resilient.errors import Preempted, ResilientError
+
+if TYPE_CHECKING:
+    from resilient import data, testing
+    from resilient.cluster import Cluster
+    from resilient.loop.loop import Loop
+    from resilient.runtime.strategy import init
+    from resilient.store.load import load
+
+__all__ = ["Cluster", "Loop", "Preempted", "ResilientError", "data", "init", "load", "testing"]
+
+_HOMES = {
+    "Cluster": "cluster",
+    "Loop": "loop.loop",
+    "init": "runtime.strategy",
+    "load": "store.load",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"resilient.{_HOMES[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"resilient.{name}")
+    raise AttributeError(f"module 'resilient' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

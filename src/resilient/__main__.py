@@ -1,0 +1,3 @@
+from resilient.cli import main
+
+main()

@@ -1,0 +1,39 @@
+"""The `resilient` command. Each subcommand is a module with `define(flags)` and `main`."""
+
+import importlib
+import sys
+from typing import NoReturn
+
+from absl import flags
+
+from resilient.errors import ResilientError
+
+_COMMANDS = {
+    "run": "Run a script on several workers, and restart them when they are interrupted",
+}
+
+
+def main() -> NoReturn:
+    name, *arguments = sys.argv[1:] or [""]
+    if name not in _COMMANDS:
+        asked = name in ("-h", "--help", "help")
+        rows = "".join(f"\n  {command:8}{summary}" for command, summary in _COMMANDS.items())
+        text = f"usage: resilient COMMAND [--help]\n{rows}"
+        print(text, file=sys.stdout if asked else sys.stderr)
+        sys.exit(0 if asked else 1)
+    command = importlib.import_module(f"resilient.cli.{name}")
+    values = flags.FlagValues()
+    # What follows a script's name is the script's.
+    values.set_gnu_getopt("SCRIPT" not in str(command.__doc__))
+    flags.DEFINE_bool("help", False, "Show this text.", short_name="h", flag_values=values)
+    command.define(values)
+    try:
+        positional = values([name, *arguments])[1:]
+        if values.help:
+            print(f"{command.__doc__}\n{values.module_help(command).partition(':')[2]}")
+            sys.exit(0)
+        sys.exit(command.main(values, positional))
+    except flags.Error as error:
+        sys.exit(f"resilient {name}: {error}\nSee `resilient {name} --help`.")
+    except ResilientError as error:
+        sys.exit(f"resilient {name}: {error}")

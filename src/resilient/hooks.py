@@ -1,0 +1,40 @@
+"""The one seam through which a launcher watches a worker, and a test harness steers it."""
+
+from pathlib import Path
+from typing import Any
+
+PHASES = (
+    "init",  # in init(), before the workers have met
+    "build",  # init() is about to return
+    "restore",  # a checkpoint is about to be read
+    "step",  # a step is about to start
+    "agree",  # this worker is about to report in a round of agreement
+    "save",  # a save has begun
+    "write",  # the writing is divided, and this worker's part is not yet written
+    "written",  # this worker's part is durable
+    "commit",  # the manifest is written, and the folder not yet in place
+    "committed",  # the checkpoint is in place
+    "prune",  # an old checkpoint is half removed
+    "exit",  # the loop is about to close
+)
+
+
+class Observer:
+    """Does nothing. A launcher puts a subclass in `observer` before the script starts."""
+
+    def reached(self, phase: str, step: int | None = None) -> None:
+        """The worker is at one of `PHASES`."""
+
+    def recorded(self, event: dict[str, Any]) -> None:
+        """The worker has seen an event of the journal."""
+
+    def directory(self, path: Path) -> Path:
+        """The run directory to use where the script names `path`."""
+        return path
+
+    def hurried(self) -> bool:
+        """Whether a person is waiting for the run to stop, so that no grace period applies."""
+        return False
+
+
+observer = Observer()

@@ -1,0 +1,1 @@
+"""Starts, watches and restarts the workers of one host. No TensorFlow at import."""

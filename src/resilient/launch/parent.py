@@ -1,0 +1,99 @@
+"""The process that workers are forked from: `python -m resilient.launch.parent FD [MODULE...]`.
+
+It imports the modules once, so that its workers needn't. It outlives a launcher that is killed
+just long enough to end every worker, with all that the worker started.
+"""
+
+import contextlib
+import ctypes
+import gc
+import importlib
+import os
+import select
+import signal
+import socket
+import sys
+
+from resilient.launch import worker
+
+_PR_SET_PDEATHSIG = 1
+
+
+def serve(control: socket.socket) -> list[int] | None:
+    """Forks a worker for each request. Returns the request's descriptors, in the worker."""
+    statuses: dict[int, int] = {}
+    woken, wake = os.pipe()
+    os.set_blocking(wake, False)
+    signal.set_wakeup_fd(wake)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.signal(signal.SIGTERM, lambda *_: None)  # A scheduler may signal every process.
+    me = os.getpid()
+    while True:
+        ready = select.select([control, woken], [], [])[0]
+        if woken in ready:
+            os.read(woken, 256)
+            _reap(statuses)
+        if control not in ready:
+            continue
+        message, descriptors, _, _ = socket.recv_fds(control, 1, 8)
+        if not message:
+            for pid in statuses:
+                _kill_group(pid)
+            return None
+        status, *descriptors = descriptors
+        # Until the worker has its own handlers, a SIGTERM to it must not run ours.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        pid = os.fork()
+        if pid == 0:
+            os.setsid()
+            _die_with(me)
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+        if pid == 0:
+            for descriptor in [control.detach(), woken, wake, status, *statuses.values()]:
+                os.close(descriptor)
+            return descriptors
+        for descriptor in descriptors:
+            os.close(descriptor)
+        statuses[pid] = status
+        _tell(status, pid)
+
+
+def _reap(statuses: dict[int, int]) -> None:
+    for pid in list(statuses):
+        # Left unreaped for a moment, so that its group's id can't be given to another process.
+        if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            _kill_group(pid)
+            status = statuses.pop(pid)
+            _tell(status, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+            os.close(status)
+
+
+def _tell(status: int, number: int) -> None:
+    with contextlib.suppress(BrokenPipeError):
+        os.write(status, b"%d\n" % number)
+
+
+def _kill_group(pid: int) -> None:
+    for kill in (os.kill, os.killpg):
+        with contextlib.suppress(ProcessLookupError):
+            kill(pid, signal.SIGKILL)
+
+
+def _die_with(parent: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    for module in sys.argv[2:]:
+        importlib.import_module(module)
+    gc.freeze()  # A collection in a worker would copy every page that these modules lie on.
+    request = serve(socket.socket(fileno=int(sys.argv[1])))
+    if request is None:
+        os._exit(0)
+    worker.run(*request)

@@ -1,0 +1,64 @@
+"""When to restart, and how long to wait for the last workers of an attempt."""
+
+import enum
+from dataclasses import dataclass, field
+from typing import Any
+
+from resilient.errors import RESTART_CODE
+
+FRUITLESS_RESTARTS = 3
+
+
+class Outcome(enum.Enum):
+    FINISHED = enum.auto()
+    INTERRUPTED = enum.auto()
+    FAILED = enum.auto()
+
+
+@dataclass
+class Tally:
+    """What the workers of one attempt have said and done."""
+
+    codes: dict[int, int] = field(default_factory=dict)  # in the order in which they ended
+    restart_code: int = RESTART_CODE
+    progress: bool = False
+    _in_loop: set[int] = field(default_factory=set)
+    _restored: dict[int, int] = field(default_factory=dict)
+    _left_loop: set[int] = field(default_factory=set)
+
+    def note(self, rank: int, message: dict[str, Any]) -> None:
+        match message["event"]:
+            case "start":
+                self._in_loop.add(rank)
+                self._left_loop.discard(rank)
+                self._restored[rank] = 0
+            case "restore":
+                self._restored[rank] = message["step"]
+            case "save":
+                self.progress |= message["step"] > self._restored.get(rank, 0)
+            case "exit":
+                self._left_loop.add(rank)
+                if message["reason"] in ("preempted", "lost"):
+                    self.restart_code = message["code"]
+            case "ended":
+                self.codes[rank] = message["code"]
+
+    @property
+    def error(self) -> tuple[int, int] | None:
+        """The rank and code of the first worker that ended in a way that a restart won't mend."""
+        expected = (0, RESTART_CODE, self.restart_code)
+        return next(((r, c) for r, c in self.codes.items() if c > 0 and c not in expected), None)
+
+    @property
+    def outcome(self) -> Outcome:
+        if self.error:
+            return Outcome.FAILED
+        return Outcome.INTERRUPTED if any(self.codes.values()) else Outcome.FINISHED
+
+    def patience(self, rank: int) -> float:
+        """The seconds that a worker gets to end by itself, after another has ended early."""
+        if rank not in self._in_loop:  # It has nothing to save, and may wait for its peer for long.
+            return 10.0 if self.error else 2.0
+        if self._left_loop & self.codes.keys():  # Nobody leaves before the state is safe.
+            return 60.0
+        return 1800.0

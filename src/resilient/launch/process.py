@@ -1,0 +1,140 @@
+"""Worker processes, as the launcher sees them."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import psutil
+
+from resilient.errors import ResilientError
+from resilient.launch.worker import Request
+
+Message = dict[str, Any]
+
+_OUTPUT_SECONDS = 1.0  # A process that left the worker's group may hold its output open.
+
+
+class Parent:
+    """A process from which workers are forked. It ends them all when it is closed."""
+
+    def __init__(self, modules: Sequence[str] = (), env: Mapping[str, str] | None = None) -> None:
+        self._control, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "resilient.launch.parent",
+                    str(theirs.fileno()),
+                    *modules,
+                ],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=env,
+                start_new_session=True,  # Ctrl-C is for the launcher alone.
+            )
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def fork(self, descriptors: list[int]) -> None:
+        try:
+            socket.send_fds(self._control, [b"f"], descriptors)
+        except OSError as error:
+            raise ResilientError("The process that starts workers has died.") from error
+
+    def close(self) -> None:
+        self._control.close()
+        try:
+            self._process.wait(2)
+        except subprocess.TimeoutExpired:  # still importing, so it has no workers
+            self._process.kill()
+            self._process.wait()
+
+
+class Worker:
+    """Passes all that a worker says to `post`, from threads. The last message is "ended"."""
+
+    def __init__(self, parent: Parent, request: Request, post: Callable[[Message], None]) -> None:
+        self.pid: int | None = None
+        self.code: int | None = None
+        self._post = post
+        self._channel, channel = socket.socketpair()
+        hurry, self._hurry = os.pipe()
+        status, stdout, stderr = os.pipe(), os.pipe(), os.pipe()
+        theirs = [status[1], channel.detach(), hurry, stdout[1], stderr[1]]
+        try:
+            parent.fork(theirs)
+        finally:
+            for descriptor in theirs:
+                os.close(descriptor)
+        self._readers = [
+            _thread(self._talk, request),
+            _thread(self._relay, stdout[0], "stdout"),
+            _thread(self._relay, stderr[0], "stderr"),
+        ]
+        self._forked = threading.Event()
+        _thread(self._await_end, status[0])
+
+    def send_signal(self, number: int) -> None:
+        self._forked.wait(600)
+        if self.pid and self.code is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def resume(self) -> None:
+        """Lets the worker go on from a pause."""
+        with contextlib.suppress(OSError):
+            self._channel.sendall(b"r")
+
+    def hurry(self) -> None:
+        """Cancels the grace period of any notice still to come."""
+        with contextlib.suppress(OSError):
+            os.write(self._hurry, b"h")
+
+    @property
+    def frozen(self) -> bool:
+        with contextlib.suppress(psutil.Error):
+            return bool(self.pid) and psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
+        return False
+
+    def close(self) -> None:
+        self._channel.close()
+        os.close(self._hurry)
+
+    def _talk(self, request: Request) -> None:
+        with contextlib.suppress(OSError), self._channel.makefile("rb") as lines:
+            self._channel.sendall(json.dumps(dataclasses.asdict(request)).encode() + b"\n")
+            for line in lines:
+                if line.endswith(b"\n"):
+                    self._post(json.loads(line))
+
+    def _relay(self, descriptor: int, stream: str) -> None:
+        with open(descriptor, errors="replace", newline="\n") as lines:
+            for line in lines:
+                self._post({"event": "line", "stream": stream, "text": line.removesuffix("\n")})
+
+    def _await_end(self, descriptor: int) -> None:
+        with open(descriptor) as lines:
+            self.pid = int(lines.readline() or 0) or None
+            self._forked.set()
+            # With no word from the parent, it was killed, and that killed the worker.
+            self.code = int(lines.readline() or (-9 if self.pid else 1))
+        for reader in self._readers:
+            reader.join(_OUTPUT_SECONDS)
+        self._post({"event": "ended", "code": self.code})
+
+
+def _thread(target: Callable[..., None], *args: Any) -> threading.Thread:
+    thread = threading.Thread(target=target, args=args, daemon=True)
+    thread.start()
+    return thread

@@ -1,0 +1,112 @@
+"""Turns a forked process into `python script.py`, with a line to the launcher."""
+
+import contextlib
+import importlib.machinery
+import io
+import json
+import os
+import select
+import socket
+import sys
+import threading
+import time
+import types
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from resilient import hooks
+
+_PROGRESS_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Request:
+    argv: list[str]
+    env: dict[str, str]
+    cwd: str
+    pauses: list[tuple[str, int | None]] = field(default_factory=list)  # (phase, step or any)
+    every_step: bool = False  # whether to report every step, not just a few a second
+    directory: str | None = None  # replaces the run directory that the script names
+
+
+class _Reporter(hooks.Observer):
+    def __init__(self, channel: socket.socket, hurry: int, request: Request) -> None:
+        self._channel = channel
+        self._hurry = hurry
+        self._request = request
+        self._pauses = {(phase, step) for phase, step in request.pauses}
+        self._sending = threading.Lock()
+        self._pausing = threading.Lock()
+        self._next_progress = 0.0
+        self._directories: dict[Path, Path] = {}
+
+    def reached(self, phase: str, step: int | None = None) -> None:
+        if phase == "step" and (self._request.every_step or time.monotonic() > self._next_progress):
+            self._next_progress = time.monotonic() + _PROGRESS_SECONDS
+            self._send({"event": "step", "step": step})
+        if self._pauses and (hit := self._pauses & {(phase, step), (phase, None)}):
+            self._pauses -= hit
+            with self._pausing:
+                self._send({"event": "paused", "phase": phase, "step": step})
+                self._channel.recv(1)
+
+    def recorded(self, event: dict[str, Any]) -> None:
+        self._send(event)
+
+    def directory(self, path: Path) -> Path:
+        first = self._request.directory
+        if first is None or path in self._directories.values():
+            return path
+        suffix = f"-{len(self._directories) + 1}" if self._directories else ""
+        return self._directories.setdefault(path, Path(first + suffix))
+
+    def hurried(self) -> bool:
+        poll = select.poll()
+        poll.register(self._hurry, select.POLLIN)
+        return bool(poll.poll(0))
+
+    def _send(self, message: dict[str, Any]) -> None:
+        with self._sending, contextlib.suppress(OSError):
+            self._channel.sendall(json.dumps(message).encode() + b"\n")
+
+
+def run(channel_descriptor: int, hurry: int, stdout: int, stderr: int) -> None:
+    for descriptor, target, stream in [(stdout, 1, sys.stdout), (stderr, 2, sys.stderr)]:
+        os.dup2(descriptor, target)
+        os.close(descriptor)
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(line_buffering=True)
+    channel = socket.socket(fileno=channel_descriptor)
+    channel.set_inheritable(False)
+    os.set_inheritable(hurry, False)
+    with channel.makefile("rb") as lines:
+        request = Request(**json.loads(lines.readline()))
+    os.chdir(request.cwd)
+    os.environ.clear()
+    os.environ.update(request.env)
+    if "numpy.random" in sys.modules:  # or all workers would share the parent's draws
+        sys.modules["numpy.random"].seed()
+    hooks.observer = _Reporter(channel, hurry, request)
+    _run_script(request.argv)
+
+
+def _run_script(argv: list[str]) -> None:
+    """Unlike `runpy`, leaves `__main__` in place for threads and `atexit`."""
+    path = os.path.abspath(argv[0])
+    main = types.ModuleType("__main__")
+    main.__file__ = path
+    main.__loader__ = importlib.machinery.SourceFileLoader("__main__", path)
+    _keep_alive.append(sys.modules["__main__"])
+    sys.modules["__main__"] = main
+    sys.argv[:] = argv
+    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+    try:
+        exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
+    except Exception as error:
+        trace = error.__traceback__ and error.__traceback__.tb_next  # less our own frame
+        sys.excepthook(type(error), error.with_traceback(trace), trace)
+        sys.exit(1)
+
+
+_keep_alive: list[types.ModuleType] = []

@@ -1,0 +1,244 @@
+"""What happens at the boundaries between steps, whoever reports them."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any, NoReturn, Protocol
+
+from resilient import hooks
+from resilient.cluster import Cluster
+from resilient.errors import ConfigError, PeerLostError, Preempted, ResilientError, WorkerError
+from resilient.journal import Journal
+from resilient.log import log
+from resilient.loop.alarm import Alarm, Failure
+from resilient.loop.coordinator import Coordinator
+from resilient.loop.group import Abandoned, Group, LocalService, Service
+from resilient.loop.options import Options
+from resilient.notices import signals
+from resilient.protocol.agreement import Task
+from resilient.runtime import private
+
+_ECHO_SECONDS = 2.0  # how long a failed collective waits to learn why from the worker that knows
+
+
+class Keeper(Protocol):
+    """Saves and restores for an engine. Every worker's gets the same calls."""
+
+    step: int
+
+    def open(self) -> Journal: ...
+
+    def restore(self) -> None: ...
+
+    def at_boundary(self, step: int) -> None: ...
+
+    def save(self, kind: str) -> None:
+        """Begins a save, unless this boundary has one. Reports its end to `Engine.saved`."""
+
+    def wait(self) -> None: ...
+
+    def rescue(self) -> None:
+        """Saves what it can with no help from peers, while the training thread may be stuck."""
+
+    def close(self) -> None: ...
+
+
+class Engine:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.group = Group(_service())
+        self.alarm = Alarm(self.group, self._settle)
+        self.journal = Journal()
+        self._coordinator = Coordinator(self.group, self.alarm, options)
+        self._keeper: Keeper
+        self._first_step = 0
+        self._step_began: float | None = None
+        self._stop_deferred = False
+        self._closed = False
+
+    def open(self, keeper: Keeper) -> None:
+        """Takes the run directory and restores the newest checkpoint."""
+        self._keeper = keeper
+        if not signals.watch() and not signals.is_watching():
+            signals.warn_unwatched()
+        self.alarm.start()
+        with self.guard():
+            self.journal = keeper.open()
+            self.journal.record("start", workers=self.group.size)
+            self._coordinator.start(self.journal)
+            keeper.restore()
+            self._first_step = keeper.step
+
+    def request_save(self) -> None:
+        self._coordinator.want(Task.SAVE)
+
+    def boundary(self, step: int, *, last: bool = False) -> None:
+        """Does what is due with `step` steps done, which may be to raise `Preempted`.
+
+        A `last` boundary may be the end of training. It is always saved, and a stop there waits
+        until `begin_step` shows that there is more to do.
+        """
+        try:
+            self._boundary(step, last)
+        except BaseException as error:
+            self.close(error)
+            raise
+
+    def _boundary(self, step: int, last: bool) -> None:
+        keeper, coordinator = self._keeper, self._coordinator
+        if self.alarm.ended.is_set():
+            raise Abandoned
+        if self._step_began is not None:
+            if step == self._first_step + 1:  # Its time is mostly that of tracing.
+                self.journal.record("train", step=step)
+            else:
+                coordinator.measured(step=time.monotonic() - self._step_began)
+            self._step_began = None
+        keeper.at_boundary(step)
+        kind = "final" if last else None
+        every = self.options.save_every_steps
+        if every and step % every == 0 and step > self._first_step:
+            keeper.save(kind or "periodic")
+        must_save = last
+        while task := coordinator.next_task(must_save=must_save):
+            must_save = False
+            if task is Task.SAVE:
+                keeper.save(kind or "periodic")
+            elif self._time_to_stop(step, kind or "notice"):
+                if not last:
+                    self._stop()
+                self._stop_deferred = True
+        if last:
+            keeper.wait()
+
+    def _time_to_stop(self, step: int, kind: str) -> bool:
+        log.info("Agreed on step %d.", step)
+        self.journal.record("agree", step=step)
+        self._keeper.wait()
+        in_background = self._coordinator.all_say("can_save_in_background")
+        self._keeper.save(kind)
+        if in_background:
+            return False
+        self._keeper.wait()
+        return not self._coordinator.all_say("can_train_on")
+
+    def begin_step(self, step: int) -> None:
+        if self._stop_deferred:
+            self._stop()
+        hooks.observer.reached("step", step)
+        self._step_began = time.monotonic()
+
+    def saved(self, step: int, kind: str, seconds: float, **more: Any) -> None:
+        self._coordinator.measured(save=seconds)
+        left = self._coordinator.seconds_left
+        grace = f"; {left:.1f} s of grace left" if 0 < left < float("inf") else ""
+        log.info("Saved step %d in %.2f s%s.", step, seconds, grace)
+        self.journal.record("save", step=step, kind=kind, seconds=round(seconds, 3), **more)
+
+    def join(self, thread: threading.Thread | None) -> None:
+        """Waits for one of the alarm's threads, or for a failure."""
+        limit = time.monotonic() + self.group.limit
+        while thread and thread.is_alive() and not self.alarm.failure:
+            thread.join(0.05)
+            if time.monotonic() > limit:
+                raise PeerLostError(f"a save did not end within {self.group.limit:g} s")
+
+    @contextlib.contextmanager
+    def guard(self) -> Iterator[None]:
+        """Ends the run on every worker if the block raises."""
+        try:
+            yield
+        except BaseException as error:
+            self.close(error)
+            raise
+
+    def close(self, error: BaseException | None = None) -> None:
+        """Ends the run, as finished or with `error`. May raise what should replace `error`."""
+        if self._closed:
+            return
+        if error is None:
+            self._leave("finished", 0)
+            self._coordinator.pass_on_notice()
+            return
+        alarm = self.alarm
+        if private.comes_from_a_peer(error):
+            alarm.ended.wait(_ECHO_SECONDS)
+        if private.is_connection_error(error):
+            alarm.raise_for(PeerLostError(f"a collective failed: {error!s:.300}"))
+        elif _is_departure(error):
+            alarm.raise_for(PeerLostError(f"worker {self.group.rank} left by {error!r}"))
+        else:
+            alarm.raise_for(error)
+        self._fail(error)
+
+    def _stop(self) -> NoReturn:
+        code = self.options.exit_code
+        self._leave("preempted", code)
+        log.info("Exiting with code %d, to be restarted at step %d.", code, self._keeper.step)
+        raise Preempted(code)
+
+    def _leave(self, reason: str, code: int) -> None:
+        with self.guard():
+            hooks.observer.reached("exit", self._keeper.step)
+            self._keeper.wait()
+            self.alarm.leave()
+            if self.alarm.failure:
+                raise Abandoned
+        self.journal.record("exit", step=self._keeper.step, reason=reason, code=code)
+        self._disband()
+
+    def _fail(self, error: BaseException) -> None:
+        failure = self.alarm.outcome()
+        cause = self.alarm.cause
+        self._disband()
+        if _is_departure(error):
+            return
+        if failure.restart:
+            raise Preempted(self.options.exit_code) from None
+        if cause is error:
+            return
+        if isinstance(cause, ResilientError):
+            raise cause from cause.__cause__
+        raise WorkerError(f"Worker {failure.rank} failed: {failure.message}") from cause
+
+    def _settle(self, failure: Failure) -> int:
+        """Runs on a background thread, once, after a failure."""
+        if failure.restart:
+            log.warning("Training can't go on: %s.", failure.message)
+            self._keeper.rescue()
+        else:
+            log.error("Stopping, since worker %d failed: %s", failure.rank, failure.message)
+        code = self.options.exit_code if failure.restart else 1
+        self.journal.record(
+            "exit",
+            step=self._keeper.step,
+            reason="lost" if failure.restart else "error",
+            code=code,
+            message=failure.message[:500],
+        )
+        return code
+
+    def _disband(self) -> None:
+        self._closed = True
+        self._keeper.close()
+        self.alarm.disband(self._coordinator.wake)
+        signals.unwatch()
+
+
+def _is_departure(error: BaseException) -> bool:
+    """Whether the user asked this process to end, as a handler of theirs may do on SIGTERM."""
+    if isinstance(error, SystemExit):
+        return not error.code or (isinstance(error.code, int) and error.code >= 128)
+    return isinstance(error, KeyboardInterrupt)
+
+
+def _service() -> Service:
+    if service := private.CoordinationService.find():
+        return service
+    if len(Cluster.from_env().workers) > 1:
+        raise ConfigError(
+            "The environment describes several workers, but they are not connected. Call "
+            "resilient.init() first, and build the model in its strategy's scope."
+        )
+    return LocalService()

@@ -1,0 +1,52 @@
+"""A loop's options, checked."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from resilient.errors import RESTART_CODE, ConfigError
+from resilient.notices.polling import Source
+
+
+@dataclass(frozen=True)
+class Options:
+    """See `Loop`."""
+
+    grace_period: float = 0.0
+    save_every_steps: int | None = None
+    keep: int = 3
+    exit_code: int = RESTART_CODE
+    notices: Sequence[Source] = ()
+
+    def __post_init__(self) -> None:
+        self._check("grace_period", "seconds, 0 or more", is_number(self.grace_period, 0))
+        steps = self.save_every_steps
+        self._check(
+            "save_every_steps", "a whole number above 0", steps is None or is_count(steps, 1)
+        )
+        self._check("keep", "a whole number above 0", is_count(self.keep, 1))
+        self._check(
+            "exit_code",
+            "from 2 to 255, since 0 means finished and 1 failed",
+            is_count(self.exit_code, 2) and self.exit_code < 256,
+        )
+        self._check(
+            "notices",
+            "a list of functions",
+            isinstance(self.notices, list | tuple) and all(map(callable, self.notices)),
+        )
+
+    def _check(self, name: str, expected: str, valid: bool) -> None:
+        if not valid:
+            raise ConfigError(f"{name} must be {expected}, not {getattr(self, name)!r}.")
+
+
+def is_number(value: Any, least: float) -> bool:
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return real and least <= value < math.inf
+
+
+def is_count(value: Any, least: int) -> bool:
+    return isinstance(value, numbers.Integral) and is_number(value, least)

@@ -1,0 +1,1 @@
+"""Where warnings of an interruption come from. No TensorFlow."""

@@ -1,0 +1,11 @@
+"""A warning that this worker will be stopped."""
+
+import time
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Notice:
+    source: str
+    seconds_left: float | None = None  # None: the source doesn't know, so the grace period applies
+    received: float = field(default_factory=time.monotonic)

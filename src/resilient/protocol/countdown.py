@@ -1,0 +1,55 @@
+"""How long training may go on after a notice. Times are seconds on one worker's own clock."""
+
+import math
+from collections import deque
+
+# A process can't time its own exit, so this is an allowance: an interpreter that holds TensorFlow
+# takes about 1 s.
+EXIT_SECONDS = 2.5
+_SAVE_MARGIN = 1.5
+
+
+class Countdown:
+    def __init__(self) -> None:
+        self.deadline = math.inf
+        self.expired = False
+        # Long enough to span the waits of workers that only meet every few steps.
+        self._steps: deque[float] = deque(maxlen=64)
+        self._saves: deque[float] = deque(maxlen=3)
+
+    def notice(self, deadline: float) -> bool:
+        """Takes a deadline, and tells whether it is earlier than the one known."""
+        earlier = deadline < self.deadline
+        self.deadline = min(self.deadline, deadline)
+        return earlier
+
+    def measured_step(self, seconds: float) -> None:
+        self._steps.append(seconds)
+
+    def measured_save(self, seconds: float) -> None:
+        self._saves.append(seconds)
+
+    @property
+    def save_seconds(self) -> float:
+        return _SAVE_MARGIN * max(self._saves, default=0.0)
+
+    def _spare(self, now: float) -> float:
+        """The time until the last save must be called for."""
+        # Two steps: the one under way, and one more that a faster worker may have begun.
+        reserve = 2 * max(self._steps, default=0.0) + self.save_seconds + EXIT_SECONDS
+        return self.deadline - now - reserve
+
+    def expires(self, now: float) -> bool:
+        """True once: when the time for the last save has come."""
+        if self.expired or self._spare(now) > 0:
+            return False
+        self.expired = True
+        return True
+
+    def can_train_on(self, now: float) -> bool:
+        """Whether more time is left for training than the extra save will cost."""
+        return not self.expired and self._spare(now) > self.save_seconds
+
+    def can_save_in_background(self, now: float) -> bool:
+        """Whether a save begun now is known to end before the last one is due."""
+        return bool(self._saves) and self.can_train_on(now)

@@ -1,0 +1,1 @@
+"""TensorFlow: the strategy, and state as arrays."""

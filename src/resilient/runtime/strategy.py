@@ -1,0 +1,155 @@
+"""`init()`: meeting the other workers and making the strategy."""
+
+import concurrent.futures
+import math
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import TracebackType
+
+import tensorflow as tf
+
+from resilient import hooks
+from resilient.cluster import Cluster
+from resilient.errors import RESTART_CODE, ConfigError, Preempted
+from resilient.log import listing, log
+from resilient.notices import signals
+from resilient.runtime import private
+
+_TOO_LATE = (
+    "TensorFlow's runtime was started before resilient.init(), and several workers can only be "
+    "connected before that. Move resilient.init() to just below the imports: above anything that "
+    "makes a tensor, variable, dataset, layer or model, also in the modules that you import."
+)
+_PATIENCE_AFTER_NOTICE = 10.0
+
+_made: tf.distribute.Strategy | None = None
+_of_state: tf.distribute.Strategy | None = None
+
+
+def init(*, join_timeout: float = 600.0) -> tf.distribute.MultiWorkerMirroredStrategy:
+    """Finds the cluster, starts watching for SIGTERM, and returns the strategy.
+
+    Call it before TensorFlow runs any op. Later calls return the same strategy.
+
+    Args:
+        join_timeout: The seconds to wait for all workers to start.
+    """
+    global _made
+    if not isinstance(join_timeout, int | float) or not 0 < join_timeout < math.inf:
+        raise ConfigError(f"join_timeout must be a positive number, not {join_timeout!r}.")
+    if _made is None:
+        cluster = Cluster.from_env()
+        several = len(cluster.workers) > 1
+        if private.runtime_started():
+            if several:
+                raise ConfigError(_TOO_LATE)
+            log.warning("This script will not run on several workers. %s", _TOO_LATE)
+        signals.watch()
+        hooks.observer.reached("init")
+        if several:
+            _restart_if_a_peer_is_lost()
+        _made = _join(cluster, join_timeout) if several else _create(cluster)
+        signals.watch()
+        hooks.observer.reached("build")
+    return _made
+
+
+def current() -> tf.distribute.Strategy:
+    """The strategy in scope, else that of the newest loop's variables, else `init()`'s."""
+    if tf.distribute.has_strategy():
+        return tf.distribute.get_strategy()
+    return _of_state or _made or tf.distribute.get_strategy()
+
+
+def use(strategy: tf.distribute.Strategy | None) -> None:
+    """Tells `current` of the strategy under which a loop's variables were made."""
+    global _of_state
+    _of_state = strategy
+
+
+def _create(cluster: Cluster) -> tf.distribute.MultiWorkerMirroredStrategy:
+    chiefs = int(cluster._chief_job)
+    jobs = {"chief": cluster.workers[:chiefs], "worker": cluster.workers[chiefs:]}
+    spec = {job: list(addresses) for job, addresses in jobs.items() if addresses}
+    resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+        tf.train.ClusterSpec(spec if len(cluster.workers) > 1 else {}),
+        task_type="chief" if cluster.rank < chiefs else "worker",
+        task_id=max(cluster.rank - chiefs, 0),
+        num_accelerators={"GPU": len(tf.config.get_visible_devices("GPU"))},
+    )
+    return tf.distribute.MultiWorkerMirroredStrategy(resolver)
+
+
+def _join(cluster: Cluster, timeout: float) -> tf.distribute.MultiWorkerMirroredStrategy:
+    """Makes the strategy on another thread, since TensorFlow's leader would wait for ever."""
+    limit = time.monotonic() + timeout
+    made: concurrent.futures.Future[tf.distribute.Strategy] = concurrent.futures.Future()
+
+    def create() -> None:
+        # TensorFlow backs off for a second or more when the leader isn't there at its first try.
+        while cluster.rank and not _listens(cluster.workers[0]):
+            if time.monotonic() > limit:
+                return
+            time.sleep(0.01 if time.monotonic() < limit - timeout + 10 else 0.5)
+        try:
+            made.set_result(_create(cluster))
+        except Exception as error:
+            made.set_exception(error)
+
+    threading.Thread(target=create, name="resilient-join", daemon=True).start()
+    while not concurrent.futures.wait([made], timeout=0.02).done:
+        signals.watch()  # TensorFlow puts its own handler in part-way.
+        now = time.monotonic()
+        if signals.inbox and now > signals.inbox[0].received + _PATIENCE_AFTER_NOTICE:
+            log.info("Notice received before all workers had joined; there is nothing to save.")
+            raise Preempted(RESTART_CODE)
+        if now > limit:
+            raise ConfigError(_who_is_missing(cluster, timeout))
+    try:
+        return made.result()
+    except tf.errors.UnknownError as error:
+        raise ConfigError(
+            f"Worker {cluster.rank} can't serve at {cluster.workers[cluster.rank]} "
+            f"({error.message}). Is the port in use?"
+        ) from error
+
+
+def _listens(address: str) -> bool:
+    host, port = address.rsplit(":", 1)
+    try:
+        with socket.create_connection((host.strip("[]"), int(port)), timeout=2) as connection:
+            # Dialling a free local port can connect the socket to itself.
+            return bool(connection.getsockname() != connection.getpeername())
+    except OSError:
+        return False
+
+
+def _who_is_missing(cluster: Cluster, timeout: float) -> str:
+    # The others only open their ports once the leader has.
+    if cluster.rank and not _listens(cluster.workers[0]):
+        missing = [0]
+    else:
+        with concurrent.futures.ThreadPoolExecutor(64) as pool:
+            missing = [r for r, up in enumerate(pool.map(_listens, cluster.workers)) if not up]
+    names = [f"worker {rank} at {cluster.workers[rank]}" for rank in missing]
+    return (
+        f"Not all workers joined within {timeout:g} s. No answer from:"
+        f"{listing(names or ['nobody: every port is open, so another job may hold one'])}\n"
+        "Check that each was started and can be reached, or raise init(join_timeout=...)."
+    )
+
+
+def _restart_if_a_peer_is_lost() -> None:
+    """Outside a loop, a peer's death is an uncaught error, whose code 1 would fail the job."""
+    previous: Callable[..., object] = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if private.is_connection_error(error):
+            log.warning("Lost a worker; exiting to be restarted. TensorFlow said: %s", error)
+            raise Preempted(RESTART_CODE)
+        previous(kind, error, trace)
+
+    sys.excepthook = hook

@@ -1,0 +1,196 @@
+"""Finds what there is to save in `state`, and names it by the path that leads to it.
+
+The shortest path wins, so a name depends on neither Keras's numbering nor the order of `state`.
+"""
+
+import enum
+import functools
+import random
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from resilient.errors import ConfigError
+from resilient.runtime import private
+
+
+class Kind(enum.Enum):
+    VARIABLE = enum.auto()
+    STATEFUL = enum.auto()  # gives and takes its state as a whole
+    LAYER = enum.auto()  # of Keras 3, as are the next two
+    OPTIMIZER = enum.auto()
+    KERAS_OTHER = enum.auto()
+    TRACKABLE = enum.auto()
+    CONTAINER = enum.auto()
+
+
+class Stateful(NamedTuple):
+    get: Callable[[], Any]
+    set: Callable[[Any], None]
+
+
+class Variable(NamedTuple):
+    value: tf.Variable
+    owner: Kind | None  # the kind of object that it belongs to
+    slot: bool  # whether it belongs to an optimizer
+
+
+@dataclass
+class Found:
+    variables: dict[str, Variable] = field(default_factory=dict)
+    objects: dict[str, Stateful] = field(default_factory=dict)
+    layers: dict[str, Any] = field(default_factory=dict)
+    optimizers: dict[str, Any] = field(default_factory=dict)
+    trackables: dict[str, Any] = field(default_factory=dict)
+
+
+# Keras's own lists of an object's members. They name only what no attribute leads to.
+_MEMBER_LISTS = frozenset(
+    ["_layers", "_metrics", "_seed_generators", "_self_tracked_trackables", "_variables"]
+    + ["_trainable_variables", "_non_trainable_variables", "_slots"]
+    + ["_weights", "_trainable_weights", "_non_trainable_weights"]
+)
+# A checkpoint's count of its own saves is no training state; the rest only lead to the same again.
+_IGNORED = frozenset(
+    ["_save_counter", "_functional", "_operations", "_operations_by_depth", "_nodes_by_depth"]
+    + ["_inbound_nodes", "_outbound_nodes", "_trainable_variables_indices", "_tracked"]
+)
+
+
+def walk(roots: Mapping[str, Any], *, strict: bool = True) -> Found:
+    """Searches `roots`. If `strict`, whatever the user listed must be something we can save."""
+    found = Found()
+    seen: dict[int, Any] = {}  # holds the objects, so that no id is used twice
+    names = set()
+    queue = deque((name, roots[name], strict, None, False) for name in sorted(roots))
+    last_resort: deque[Any] = deque()
+    owner: Kind | None
+    while queue or last_resort:
+        name, item, listed, owner, slot = (queue or last_resort).popleft()
+        kind = _kind(type(item))
+        if kind is None:
+            if listed:
+                raise ConfigError(_cannot_save(name, item))
+            continue
+        if kind is Kind.VARIABLE:
+            item = tensorflow_variable(item)
+        if id(item) in seen:
+            continue
+        if name in names:
+            raise ConfigError(f"Two things in state have the name {name!r}. Rename one.")
+        seen[id(item)] = item
+        names.add(name)
+        if kind is Kind.VARIABLE:
+            found.variables[name] = Variable(item, owner, slot)
+            continue
+        if kind is Kind.STATEFUL:
+            found.objects[name] = _stateful(item)
+            continue
+        if kind is Kind.LAYER:
+            found.layers[name] = item
+        elif kind is Kind.OPTIMIZER:
+            found.optimizers[name] = item
+        elif kind is not Kind.KERAS_OTHER and private.is_trackable(type(item)):
+            found.trackables[name] = item
+        if kind is not Kind.CONTAINER:
+            listed, owner, slot = False, kind, slot or hasattr(type(item), "apply_gradients")
+        for key, child, member_list in _children(item, kind):
+            if listed or _kind(type(child)):
+                entry = f"{name}/{key}", child, listed, owner, slot
+                (last_resort if member_list else queue).append(entry)
+    return found
+
+
+def tensorflow_variable(variable: Any) -> tf.Variable:
+    """The variable inside one of Keras 3's."""
+    return variable if isinstance(variable, tf.Variable) else variable._value
+
+
+def attribute_key(attribute: str) -> str:
+    return attribute.removeprefix("_self_").lstrip("_")
+
+
+def _children(item: Any, kind: Kind) -> Iterator[tuple[str, Any, bool]]:
+    if kind is Kind.CONTAINER:
+        if isinstance(item, Mapping):
+            keyed = [(k if isinstance(k, str | int) else n, k) for n, k in enumerate(item)]
+            for label, key in sorted(keyed, key=lambda pair: str(pair[0])):
+                yield str(label), item[key], False
+        else:
+            yield from ((str(index), child, False) for index, child in enumerate(item))
+        return
+    attributes = vars(item)
+    if _is_graph_of_layers(type(item)):
+        yield "layers", item.layers, False
+    for attribute in sorted(a for a, child in attributes.items() if _kind(type(child))):
+        member_list = attribute in _MEMBER_LISTS and _is_keras(type(item))
+        if member_list or not (attribute in _IGNORED or attribute.startswith("_self_")):
+            key = attribute_key(attribute)
+            taken = key in attributes or (key == "layers" and _is_graph_of_layers(type(item)))
+            yield attribute if taken else key, attributes[attribute], member_list
+
+
+@functools.cache
+def _bases(kind: type) -> frozenset[str]:
+    """Class names with their package, so that neither Keras need be imported to be known."""
+    return frozenset(f"{c.__module__.partition('.')[0]}.{c.__name__}" for c in kind.__mro__)
+
+
+@functools.cache
+def _is_keras(kind: type) -> bool:
+    return any(base.startswith(("keras.", "tf_keras.")) for base in _bases(kind))
+
+
+@functools.cache
+def _is_graph_of_layers(kind: type) -> bool:
+    return bool(_bases(kind) & {"keras.Functional", "keras.Sequential", "tf_keras.Functional"})
+
+
+@functools.cache
+def _kind(kind: type) -> Kind | None:
+    bases = _bases(kind)
+    if issubclass(kind, tf.Variable) or "keras.Variable" in bases:
+        return Kind.VARIABLE
+    if "keras.Layer" in bases:
+        return Kind.LAYER
+    if "keras.BaseOptimizer" in bases:
+        return Kind.OPTIMIZER
+    if bases & {"keras.Metric", "keras.SeedGenerator", "keras.Loss"}:
+        return Kind.KERAS_OTHER
+    if (
+        (hasattr(kind, "get_state") and hasattr(kind, "set_state"))
+        or issubclass(kind, np.random.Generator | random.Random)
+        or private.saves_itself(kind)
+    ):
+        return Kind.STATEFUL
+    if issubclass(kind, Mapping | list | tuple) or kind.__name__ in (
+        "_DictWrapper",
+        "_TupleWrapper",
+    ):
+        return Kind.CONTAINER
+    return Kind.TRACKABLE if private.is_trackable(kind) else None
+
+
+def _stateful(item: Any) -> Stateful:
+    if isinstance(item, np.random.Generator):
+        bits = item.bit_generator
+        return Stateful(lambda: bits.state, lambda state: setattr(bits, "state", state))
+    if isinstance(item, random.Random):
+        return Stateful(item.getstate, item.setstate)
+    if hasattr(item, "get_state"):
+        return Stateful(item.get_state, item.set_state)
+    return Stateful(lambda: private.serialize(item), lambda s: private.deserialize(item, s))
+
+
+def _cannot_save(name: str, item: Any) -> str:
+    if isinstance(item, tf.distribute.DistributedIterator):
+        remedy = "Use an input from resilient.data."
+    elif isinstance(item, int | float | np.ndarray | np.generic | tf.Tensor):
+        remedy = "A plain value can't be set in place: keep it in a tf.Variable."
+    else:
+        remedy = "Give it get_state() and set_state(state) methods, or take it out of state."
+    return f"state[{name!r}] is of type {type(item).__name__}, which can't be saved. {remedy}"

@@ -1,0 +1,1 @@
+"""Run directories and the checkpoints in them. No TensorFlow."""

@@ -1,0 +1,186 @@
+"""An attempt's hold on a run directory: one job at a time, and no commit from an older one.
+
+Each attempt drafts checkpoints in a folder of its own, and commits one by renaming it into the run
+directory. A new attempt takes the older ones' folders away before it looks for checkpoints, so a
+straggler's rename either came before that look or fails.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import re
+import secrets
+import shutil
+import socket
+import threading
+import time
+from pathlib import Path
+
+from resilient import hooks
+from resilient.errors import CheckpointError, ConfigError
+from resilient.store import directory as run_directory
+from resilient.store import files
+from resilient.store import manifest as manifests
+from resilient.store.manifest import Manifest
+
+_WORK = ".attempts"
+_BEAT_SECONDS = 0.5
+_SILENCE_SECONDS = 5.0  # A holder that is silent for this long is dead, frozen or cut off.
+VISIBLE_SECONDS = 10.0  # how long a file may take to show on another host
+
+
+class Attempt:
+    def __init__(self, directory: Path, number: int, token: str) -> None:
+        self.directory = directory
+        self.number = number
+        self.token = token
+        self.folder = directory / _WORK / str(number)
+        self._released = threading.Event()
+
+    @classmethod
+    def begin(cls, directory: Path, after: int = 0) -> "Attempt":
+        """Takes the directory, on the leader, for an attempt numbered higher than `after`."""
+        try:
+            (directory / _WORK).mkdir(parents=True, exist_ok=True)
+            older = _numbers(directory)
+            if older and _is_live(directory / _WORK / str(older[-1])):
+                raise _in_use(directory)
+            attempt = cls(directory, max([after, *older]) + 1, secrets.token_hex(8))
+            try:
+                attempt.folder.mkdir()
+            except FileExistsError:
+                raise _in_use(directory) from None
+            attempt._hold()
+            attempt._remove_older()
+            files.sync(directory.parent)
+        except OSError as error:
+            raise _unwritable(directory, error) from error
+        return attempt
+
+    def join(self, rank: int) -> None:
+        """Checks that this worker sees the leader's directory, and can write to it."""
+        limit = time.monotonic() + VISIBLE_SECONDS
+        while _owner(self.folder).get("token") != self.token:
+            if time.monotonic() > limit:
+                raise ConfigError(
+                    f"Worker {rank} does not see the leader's files in {self.directory}, so the "
+                    "workers don't share that directory. Give all of them the same folder on a "
+                    "shared file system."
+                )
+            time.sleep(0.02)
+        try:
+            (self.folder / f"worker-{rank}").touch()
+        except OSError as error:
+            raise _unwritable(self.directory, error) from error
+
+    def draft(self, name: str) -> Path:
+        """The folder in which a checkpoint is put together."""
+        self._check_newest()
+        path = self.folder / name
+        path.mkdir(exist_ok=True)
+        return path
+
+    def commit(self, draft: Path, manifest: Manifest) -> None:
+        files.write(draft / manifests.FILE, manifest.encode())
+        hooks.observer.reached("commit", manifest.step)
+        self._check_newest()
+        draft.rename(run_directory.place_for(self.directory, manifest.step).path)
+        files.sync(self.directory)
+        hooks.observer.reached("committed", manifest.step)
+
+    def release(self) -> None:
+        """Lets the next attempt start at once."""
+        self._released.set()
+        with contextlib.suppress(OSError):
+            (self.folder / "released").touch()
+
+    @property
+    def superseded(self) -> bool:
+        return max(_numbers(self.directory), default=0) > self.number
+
+    def _check_newest(self) -> None:
+        if self.superseded:
+            raise CheckpointError(
+                f"A newer attempt has taken over {self.directory}, so this one saves nothing."
+            )
+
+    def _hold(self) -> None:
+        beat = os.open(self.folder / "beat", os.O_WRONLY | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(beat, fcntl.LOCK_EX)
+            host = socket.gethostname()
+        except OSError:  # Not every cluster file system has locks. The beat does without.
+            host = None
+        files.write(self.folder / "owner", json.dumps({"token": self.token, "host": host}).encode())
+        threading.Thread(target=self._beat, args=[beat], name="resilient-beat", daemon=True).start()
+
+    def _beat(self, descriptor: int) -> None:
+        while not self._released.wait(_BEAT_SECONDS):
+            # Opened anew each time, since NFS only promises to show a write once it is closed.
+            with contextlib.suppress(OSError), open(self.folder / "beat", "r+b") as file:
+                file.write(secrets.token_bytes(8))
+        os.close(descriptor)
+
+    def _remove_older(self) -> None:
+        work = self.folder.parent
+        for number in _numbers(self.directory):
+            if number < self.number:
+                (work / str(number)).rename(work / f"debris-{number}-{self.token}")
+        for debris in work.glob("debris-*"):
+            shutil.rmtree(debris, ignore_errors=True)
+
+
+def _numbers(directory: Path) -> list[int]:
+    with contextlib.suppress(FileNotFoundError):
+        return sorted(int(n) for n in os.listdir(directory / _WORK) if re.fullmatch("[0-9]+", n))
+    return []
+
+
+def _owner(folder: Path) -> dict[str, str]:
+    try:
+        return dict(json.loads((folder / "owner").read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def _known_dead(folder: Path) -> bool:
+    if (folder / "released").exists():
+        return True
+    try:
+        with open(folder / "beat", "rb") as file:
+            # Locks may be local to a host, so a free one proves something only on the holder's.
+            if _owner(folder).get("host") != socket.gethostname():
+                return False
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        return True
+    except OSError:
+        return False
+    return True
+
+
+def _is_live(folder: Path) -> bool:
+    """Watches for a beat, which needs no agreement between clocks."""
+    seen = set()
+    limit = time.monotonic() + _SILENCE_SECONDS
+    while not _known_dead(folder) and time.monotonic() < limit:
+        seen.add((folder / "beat").read_bytes())
+        if len(seen) > 1:
+            return True
+        time.sleep(0.05)
+    return False
+
+
+def _in_use(directory: Path) -> ConfigError:
+    return ConfigError(
+        f"Another job is training in {directory} now. Stop that job, or give this one a "
+        "directory of its own."
+    )
+
+
+def _unwritable(directory: Path, error: OSError) -> ConfigError:
+    return ConfigError(
+        f"The run directory {directory} can't be written to ({error}). Give a folder that "
+        "every worker may write to."
+    )

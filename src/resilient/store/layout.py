@@ -1,0 +1,86 @@
+"""Which worker writes which bytes, and in which block of its part."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from resilient.store.arrays import Array
+from resilient.store.manifest import Entry, Piece
+
+# Orbax spends about a millisecond on each array, so small ones are copied together. A copy of a
+# large one costs more than that.
+_SMALL = 1 << 20
+_PACKED_BLOCK = 8 << 20
+_ALIGNMENT = 64  # lets TensorFlow use restored bytes where they lie
+
+
+@dataclass
+class Share:
+    """What one worker writes."""
+
+    part: str
+    blocks: dict[str, np.ndarray] = field(default_factory=dict)
+    entries: list[Entry] = field(default_factory=list)  # with this part's pieces only
+
+
+def share(arrays: Mapping[str, Array], own: Collection[str], rank: int, workers: int) -> Share:
+    """Worker `rank`'s share: its `own` arrays, and an equal stretch of the bytes of the rest."""
+    builder = _Builder(f"part-{rank}")
+    common = sorted(name for name in arrays if name not in own)
+    total = sum(arrays[name].data.size for name in common)
+    low, high = total * rank // workers, total * (rank + 1) // workers
+    start = 0
+    for name in common:
+        size = arrays[name].data.size
+        first, last = max(low - start, 0), min(high - start, size)
+        if first < last or (size == 0 and rank == 0):
+            builder.add(name, arrays[name], slice(first, last), None)
+        start += size
+    for name in sorted(name for name in arrays if name in own):
+        builder.add(name, arrays[name], slice(None), rank)
+    return builder.finish()
+
+
+def merge(shares: list[list[Entry]]) -> list[Entry]:
+    """Joins the entries of all shares, given in rank order, into one for each array."""
+    firsts: dict[tuple[str, int | None], Entry] = {}
+    pieces: dict[tuple[str, int | None], list[Piece]] = {}
+    for entries in shares:
+        for entry in entries:
+            key = entry.name, entry.worker
+            firsts.setdefault(key, entry)
+            pieces.setdefault(key, []).extend(entry.pieces)
+    return [Entry(**{**vars(e), "pieces": tuple(pieces[key])}) for key, e in firsts.items()]
+
+
+class _Builder:
+    def __init__(self, part: str) -> None:
+        self._share = Share(part)
+        self._packs: list[list[np.ndarray]] = []
+        self._filled = _PACKED_BLOCK
+
+    def add(self, name: str, array: Array, span: slice, worker: int | None) -> None:
+        data = array.data[span]
+        pieces = (self._place(data),) if data.size else ()
+        entry = Entry(name, array.dtype, array.shape, array.role, array.checksum, pieces, worker)
+        self._share.entries.append(entry)
+
+    def _place(self, data: np.ndarray) -> Piece:
+        if data.size >= _SMALL:
+            block = f"large{len(self._share.blocks)}"
+            self._share.blocks[block] = data
+            return Piece(self._share.part, block, 0, data.size)
+        if self._filled >= _PACKED_BLOCK:
+            self._packs.append([])
+            self._filled = 0
+        piece = Piece(self._share.part, f"packed{len(self._packs) - 1}", self._filled, data.size)
+        padding = np.zeros(-data.size % _ALIGNMENT, np.uint8)
+        self._packs[-1] += [data, padding]
+        self._filled += data.size + padding.size
+        return piece
+
+    def finish(self) -> Share:
+        for number, pack in enumerate(self._packs):
+            self._share.blocks[f"packed{number}"] = np.concatenate(pack)
+        return self._share

@@ -1,0 +1,113 @@
+"""`manifest.json`, which describes a checkpoint and commits it. See docs/format.md."""
+
+import dataclasses
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import xxhash
+
+from resilient.errors import CheckpointError, DamagedCheckpointError
+
+FORMAT = 1
+FILE = "manifest.json"
+PART_NAME = re.compile(r"part-\d+")
+_BLOCK_NAME = re.compile(r"[a-z]+\d+")
+_LARGEST_FILE = 1 << 30
+
+
+class Piece(NamedTuple):
+    """A stretch of bytes in one block of one part."""
+
+    part: str
+    block: str
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    role: str
+    checksum: str
+    pieces: tuple[Piece, ...]
+    worker: int | None = None  # whose value it is; None where all workers have the same
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Entry":
+        pieces = tuple(Piece(*piece) for piece in fields["pieces"])
+        return cls(**{**fields, "shape": tuple(fields["shape"]), "pieces": pieces})
+
+    @property
+    def size(self) -> int:
+        return sum(piece.size for piece in self.pieces)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    step: int
+    workers: int
+    kind: str  # why it was saved
+    time: float
+    arrays: list[Entry]
+    files: dict[str, int]  # every file of every part, with its size
+    notes: dict[str, Any] = field(default_factory=dict)  # what a resume needs besides arrays
+
+    @property
+    def size(self) -> int:
+        return sum(self.files.values())
+
+    def encode(self) -> bytes:
+        body = {"format": FORMAT, **vars(self), "arrays": [vars(entry) for entry in self.arrays]}
+        return json.dumps({**body, "checksum": _checksum(body)}, separators=(",", ":")).encode()
+
+
+def _checksum(body: dict[str, Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(body, separators=(",", ":")).encode())
+
+
+def read(folder: Path, name: str = FILE) -> Manifest:
+    """Reads a checkpoint's manifest, and trusts nothing in it."""
+    path = folder / name
+    try:
+        if path.stat().st_size > _LARGEST_FILE:
+            raise ValueError("it is absurdly large")
+        body = json.loads(path.read_bytes())
+        if body["format"] > FORMAT:
+            raise CheckpointError(
+                f"{folder} has format version {body['format']}, and this release of resilient "
+                f"reads versions up to {FORMAT}. Upgrade resilient-training."
+            )
+        if body.pop("checksum") != _checksum(body):
+            raise ValueError("its checksum is wrong")
+        fields = {f.name: body[f.name] for f in dataclasses.fields(Manifest)}
+        manifest = Manifest(**{**fields, "arrays": [Entry.from_json(e) for e in body["arrays"]]})
+        _check(manifest)
+    except FileNotFoundError:
+        raise DamagedCheckpointError(f"{FILE} is missing") from None
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise DamagedCheckpointError(f"{FILE} is damaged ({error})") from None
+    return manifest
+
+
+def _check(manifest: Manifest) -> None:
+    numbers = [manifest.step, manifest.workers - 1, *manifest.files.values()]
+    for name in manifest.files:
+        part, *rest = name.split("/")
+        if not PART_NAME.fullmatch(part) or not rest or {"", ".", ".."} & set(rest):
+            raise ValueError(f"the file {name!r} is outside the checkpoint")
+    for entry in manifest.arrays:
+        numbers += entry.shape
+        for piece in entry.pieces:
+            numbers += [piece.offset, piece.size]
+            if not PART_NAME.fullmatch(piece.part) or not _BLOCK_NAME.fullmatch(piece.block):
+                raise ValueError(f"{entry.name} is outside the checkpoint")
+    if not all(type(number) is int and number >= 0 for number in numbers):
+        raise ValueError("a size is not a whole number")
+    # Parts aren't compressed, and the reader holds these sizes against the disk.
+    if sum(entry.size for entry in manifest.arrays) > manifest.size:
+        raise ValueError("the arrays are larger than the files")

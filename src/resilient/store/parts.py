@@ -1,0 +1,52 @@
+"""A part: one worker's blocks of bytes, as a plain Orbax checkpoint. Only this file uses Orbax."""
+
+import functools
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+
+from resilient.store import files
+
+# Orbax asks JAX which process it is, and JAX would take the accelerators' memory to answer.
+if not jax.config.values["jax_platforms"]:
+    jax.config.update("jax_platforms", "cpu")
+
+
+@functools.cache
+def _handlers() -> ocp.type_handlers.TypeHandlerRegistry:
+    # Our blocks never change, so Orbax's defensive copy would be wasted.
+    handlers = ocp.type_handlers
+    return handlers.create_type_handler_registry(
+        (np.ndarray, handlers.NumpyHandler(deepcopy_host_arrays=False)),
+        (jax.Array, handlers.ArrayHandler(array_metadata_store=None)),  # Orbax warns without it.
+    )
+
+
+def _checkpointer() -> ocp.Checkpointer:
+    return ocp.Checkpointer(
+        ocp.PyTreeCheckpointHandler(use_compression=False, type_handler_registry=_handlers())
+    )
+
+
+def write(path: Path, blocks: Mapping[str, np.ndarray]) -> dict[str, int]:
+    """Writes `blocks` durably. Gives the size of each file, by its path in the checkpoint."""
+    if not blocks:
+        return {}
+    _checkpointer().save(path, dict(blocks))
+    written = sorted(path.rglob("*"))
+    for each in [*written, path, path.parent]:
+        files.sync(each)
+    return {str(p.relative_to(path.parent)): p.stat().st_size for p in written if p.is_file()}
+
+
+def read(path: Path, blocks: Collection[str], limit: int) -> dict[str, np.ndarray]:
+    """Reads the named blocks, unless the part claims to hold more than `limit` bytes."""
+    checkpointer = _checkpointer()
+    described = checkpointer.metadata(path).item_metadata.tree
+    if sum(np.prod(b.shape, dtype=float) * b.dtype.itemsize for b in described.values()) > limit:
+        raise ValueError("its arrays are larger than its files")
+    wanted = ocp.args.PyTreeRestore(item=dict.fromkeys(blocks, 0), partial_restore=True)
+    return dict(checkpointer.restore(path, wanted))

@@ -1,0 +1,47 @@
+import time
+from pathlib import Path
+
+from resilient import journal, testing
+
+ROOT = Path(__file__).parent.parent
+SCRIPTS = Path(__file__).parent / "scripts"
+TOY = SCRIPTS / "toy.py"
+
+
+def events(kind, directory="run"):
+    return [event for event in journal.read(Path(directory)) if event["event"] == kind]
+
+
+def folders(directory="run"):
+    return sorted(path.name for path in Path(directory).glob("step-*"))
+
+
+def assert_codes(run, *attempts):
+    assert [attempt.exit_codes for attempt in run.attempts] == list(attempts), run.output
+
+
+def assert_same(run, reference):
+    assert run.exit_code == 0, run.output
+    assert testing.differences("run", reference) == []
+
+
+def assert_exact(run, reference, steps=12):
+    """Every worker took every step once and in order, and the state is the reference's."""
+    assert_same(run, reference)
+    for rank in range(len(run.attempts[0].steps)):
+        assert [s for attempt in run.attempts for s in attempt.steps[rank]] == list(range(steps))
+
+
+def assert_refused(run, *words):
+    """Every worker ended with code 1 in the first attempt, and gave the cause."""
+    assert_codes(run, [1] * len(run.attempts[0].exit_codes))
+    for output in run.attempts[0].output:
+        for word in words:
+            assert word in output
+
+
+def wait_until(condition, seconds=120):
+    limit = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < limit, "the condition never came true"
+        time.sleep(0.02)

@@ -1,0 +1,128 @@
+"""`resilient run`, as a real command."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers import TOY, events, wait_until
+
+from resilient import testing
+
+RUN = [sys.executable, "-m", "resilient", "run"]
+
+
+def run(body, *arguments, workers=2):
+    Path("script.py").write_text(f"import json, os, signal, sys, time\n{body}")
+    command = [*RUN, "--workers", str(workers), "script.py", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=60)
+
+
+@pytest.fixture
+def launch():
+    started = []
+
+    def start(*arguments):
+        with open("output", "w") as output:
+            command = [*RUN, "--workers=2", *arguments]
+            started.append(subprocess.Popen(command, stdout=output, stderr=output))
+        return started[-1]
+
+    yield start
+    for launcher in started:
+        launcher.kill()
+        launcher.wait()
+
+
+def gone(processes):
+    def ended(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(ended, processes))
+
+
+def test_arguments_environment_and_prefixes():
+    body = """
+config = json.loads(os.environ["TF_CONFIG"])
+print(config["task"]["index"], len(set(config["cluster"]["worker"])), __name__, sys.argv)
+sys.stderr.write("no newline")
+"""
+    result = run(body, "--workers", "a b; $HOME", "--help")
+    argv = ["script.py", "--workers", "a b; $HOME", "--help"]
+    assert sorted(result.stdout.splitlines()) == [f"[{r}] {r} 2 __main__ {argv}" for r in (0, 1)]
+    assert sorted(result.stderr.splitlines()) == ["[0] no newline", "[1] no newline"]
+    assert result.returncode == 0
+
+
+@pytest.mark.parametrize("end", ["sys.exit(143)", "os.kill(os.getpid(), signal.SIGKILL)"])
+def test_gives_up_after_three_restarts_without_progress(end):
+    result = run(f"print('started')\n{end}", workers=1)
+    assert (result.returncode, result.stdout.count("started")) == (1, 4)
+    assert "Giving up" in result.stderr
+
+
+def test_a_real_error_is_not_restarted():
+    result = run("print('started')\nraise ValueError('bad')")
+    assert (result.returncode, result.stdout.count("started")) == (1, 2)
+    assert "[1] ValueError: bad" in result.stderr and "worker.py" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [([], "Name the script"), (["nope.py"], "no script at"), (["--workers=0", "x"], "workers")],
+)
+def test_bad_command_lines(arguments, message):
+    result = subprocess.run([*RUN, *arguments], capture_output=True, text=True, timeout=60)
+    assert result.returncode == 1 and message in result.stderr and "Traceback" not in result.stderr
+
+
+def test_restarts_a_preempted_worker_and_forwards_its_own_sigterm(launch, undisturbed):
+    launcher = launch(TOY, '{"steps": 100000, "pause": 0.02}')
+    wait_until(lambda: events("train"))
+    newest = max(
+        psutil.Process(launcher.pid).children(recursive=True), key=lambda p: p.num_threads()
+    )
+    newest.terminate()
+    wait_until(lambda: len(events("train")) == 2)
+    launcher.terminate()
+    assert launcher.wait(60) == 143
+    assert [event["reason"] for event in events("exit")] == ["preempted"] * 2
+    assert testing.differences("run", undisturbed(steps=events("exit")[-1]["step"])) == []
+
+
+def test_ctrl_c_saves_at_once_despite_a_grace_period(launch):
+    launcher = launch(TOY, '{"steps": 100000, "grace_period": 3600}')
+    wait_until(lambda: events("train"))
+    launcher.send_signal(signal.SIGINT)
+    assert launcher.wait(60) == 130
+    assert events("save")[-1]["step"] == events("exit")[-1]["step"] > 0
+
+
+STUBBORN = """
+import os, signal, subprocess, time
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+subprocess.Popen(["sleep", "600"])
+print("ready")
+time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize("signals", [[signal.SIGINT] * 2, [signal.SIGKILL]])
+def test_a_second_ctrl_c_or_a_killed_launcher_leaves_no_orphans(launch, signals):
+    Path("script.py").write_text(STUBBORN)
+    launcher = launch("script.py")
+    wait_until(lambda: Path("output").read_text().count("ready") == 2)
+    family = psutil.Process(launcher.pid).children(recursive=True)
+    assert len(family) >= 4
+    os.kill(launcher.pid, signals[0])
+    if signals[1:]:
+        wait_until(lambda: "again to abort" in Path("output").read_text())
+        os.kill(launcher.pid, signals[1])
+    assert launcher.wait(60) == (130 if signals[1:] else -9)
+    wait_until(lambda: gone(family), 30)
