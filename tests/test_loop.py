@@ -182,7 +182,7 @@ def test_state_that_cannot_be_saved(state, message):
 def test_an_objects_state_that_would_need_pickling():
     tally = Tally()
     tally.value = {"set": {1}}
-    with pytest.raises(ResilientError, match="'tally'.*type set"), Loop("run", {"tally": tally}):
+    with pytest.raises(ResilientError, match=r"'tally'.*type set"), Loop("run", {"tally": tally}):
         pass
 
 

@@ -64,10 +64,13 @@ def test_a_worker_blocked_in_a_collective_hears_and_answers(script):
         strategy = resilient.init()
         total = tf.Variable(0.0)
 
+        def announce(now):
+            if now:
+                Path("in").write_text(str(os.getpid()))
+
         @tf.function
-        def meet(mark):
-            mark = tf.numpy_function(lambda m: m and Path("in").write_text(str(os.getpid())), [mark], [])
-            with tf.control_dependencies([mark]):
+        def meet(now):
+            with tf.control_dependencies([tf.numpy_function(announce, [now], [])]):
                 total.assign_add(strategy.reduce("SUM", strategy.run(lambda: total + 1), None))
 
         with resilient.Loop("run", {"total": total}) as loop:

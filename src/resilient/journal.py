@@ -58,5 +58,5 @@ def read(directory: Path) -> list[Event]:
 
 
 def _is_event(event: Any) -> bool:
-    shape = {"time": (int, float), "attempt": int, "event": str}
+    shape: dict[str, Any] = {"time": (int, float), "attempt": int, "event": str}
     return isinstance(event, dict) and all(isinstance(event.get(k), t) for k, t in shape.items())

@@ -1,12 +1,28 @@
 """The package's logger."""
 
+import contextlib
 import logging
+import sys
 
+from absl import flags
 from absl import logging as absl_logging
+
+
+class _Handler(logging.Handler):
+    """absl's handler, less its complaint in scripts that parse no flags."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        handler = absl_logging.get_absl_handler()
+        if flags.FLAGS.is_parsed():
+            handler.emit(record)
+        else:
+            with contextlib.suppress(OSError):
+                sys.stderr.write(handler.format(record) + "\n")
+
 
 # absl's handler on a logger of our own: raising absl's verbosity would bury us in Orbax's lines.
 log = logging.getLogger("resilient")
-log.addHandler(absl_logging.get_absl_handler())
+log.addHandler(_Handler())
 log.propagate = False
 if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)

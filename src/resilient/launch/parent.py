@@ -29,11 +29,11 @@ def serve(control: socket.socket) -> list[int] | None:
     signal.signal(signal.SIGTERM, lambda *_: None)  # A scheduler may signal every process.
     me = os.getpid()
     while True:
-        ready = select.select([control, woken], [], [])[0]
+        ready = select.select([control.fileno(), woken], [], [])[0]
         if woken in ready:
             os.read(woken, 256)
             _reap(statuses)
-        if control not in ready:
+        if control.fileno() not in ready:
             continue
         message, descriptors, _, _ = socket.recv_fds(control, 1, 8)
         if not message:

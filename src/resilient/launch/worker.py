@@ -1,7 +1,6 @@
 """Turns a forked process into `python script.py`, with a line to the launcher."""
 
 import contextlib
-import importlib.machinery
 import io
 import json
 import os
@@ -10,12 +9,12 @@ import socket
 import sys
 import threading
 import time
-import types
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from resilient import hooks
+from resilient.launch import script
 
 _PROGRESS_SECONDS = 0.1
 
@@ -88,25 +87,4 @@ def run(channel_descriptor: int, hurry: int, stdout: int, stderr: int) -> None:
     if "numpy.random" in sys.modules:  # or all workers would share the parent's draws
         sys.modules["numpy.random"].seed()
     hooks.observer = _Reporter(channel, hurry, request)
-    _run_script(request.argv)
-
-
-def _run_script(argv: list[str]) -> None:
-    """Unlike `runpy`, leaves `__main__` in place for threads and `atexit`."""
-    path = os.path.abspath(argv[0])
-    main = types.ModuleType("__main__")
-    main.__file__ = path
-    main.__loader__ = importlib.machinery.SourceFileLoader("__main__", path)
-    _keep_alive.append(sys.modules["__main__"])
-    sys.modules["__main__"] = main
-    sys.argv[:] = argv
-    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
-    try:
-        exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
-    except Exception as error:
-        trace = error.__traceback__ and error.__traceback__.tb_next  # less our own frame
-        sys.excepthook(type(error), error.with_traceback(trace), trace)
-        sys.exit(1)
-
-
-_keep_alive: list[types.ModuleType] = []
+    script.run(request.argv)

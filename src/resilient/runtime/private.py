@@ -125,8 +125,8 @@ def has_attributes(trackable: Any) -> bool:
     return isinstance(trackable, AutoTrackable)
 
 
-def saves_itself(kind: type) -> bool:
-    """Whether objects of `kind` give TensorFlow's checkpoints tensors, as iterators and tables do."""
+def saves_itself(kind: Any) -> bool:
+    """Whether `kind` gives TensorFlow's checkpoints tensors, as iterators and tables do."""
     return is_trackable(kind) and kind._serialize_to_tensors is not Trackable._serialize_to_tensors
 
 

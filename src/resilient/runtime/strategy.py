@@ -1,12 +1,11 @@
 """`init()`: meeting the other workers and making the strategy."""
 
-import concurrent.futures
+import contextlib
 import math
-import socket
+import signal
 import sys
-import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import TracebackType
 
 import tensorflow as tf
@@ -14,9 +13,9 @@ import tensorflow as tf
 from resilient import hooks
 from resilient.cluster import Cluster
 from resilient.errors import RESTART_CODE, ConfigError, Preempted
-from resilient.log import listing, log
+from resilient.log import log
 from resilient.notices import signals
-from resilient.runtime import private
+from resilient.runtime import private, rendezvous
 
 _TOO_LATE = (
     "TensorFlow's runtime was started before resilient.init(), and several workers can only be "
@@ -24,6 +23,8 @@ _TOO_LATE = (
     "makes a tensor, variable, dataset, layer or model, also in the modules that you import."
 )
 _PATIENCE_AFTER_NOTICE = 10.0
+_LEADER_SECONDS = 60.0
+_CONNECT_SECONDS = 120
 
 _made: tf.distribute.Strategy | None = None
 _of_state: tf.distribute.Strategy | None = None
@@ -84,62 +85,42 @@ def _create(cluster: Cluster) -> tf.distribute.MultiWorkerMirroredStrategy:
 
 
 def _join(cluster: Cluster, timeout: float) -> tf.distribute.MultiWorkerMirroredStrategy:
-    """Makes the strategy on another thread, since TensorFlow's leader would wait for ever."""
-    limit = time.monotonic() + timeout
-    made: concurrent.futures.Future[tf.distribute.Strategy] = concurrent.futures.Future()
-
-    def create() -> None:
+    tf.config.list_physical_devices()  # slow with GPUs, so done before anyone waits for us
+    rendezvous.meet(cluster, timeout, _leave_if_noticed)
+    with _killed_after(_CONNECT_SECONDS):
         # TensorFlow backs off for a second or more when the leader isn't there at its first try.
-        while cluster.rank and not _listens(cluster.workers[0]):
+        limit = time.monotonic() + _LEADER_SECONDS
+        while cluster.rank and not rendezvous.listens(cluster.workers[0]):
             if time.monotonic() > limit:
-                return
-            time.sleep(0.01 if time.monotonic() < limit - timeout + 10 else 0.5)
+                log.warning("The leader went away after the roll call; exiting to be restarted.")
+                raise Preempted(RESTART_CODE)
+            time.sleep(0.005)
         try:
-            made.set_result(_create(cluster))
-        except Exception as error:
-            made.set_exception(error)
+            return _create(cluster)
+        except tf.errors.UnknownError as error:
+            raise ConfigError(
+                f"Worker {cluster.rank} can't serve at {cluster.workers[cluster.rank]} "
+                f"({error.message}). Is the port in use?"
+            ) from error
 
-    threading.Thread(target=create, name="resilient-join", daemon=True).start()
-    while not concurrent.futures.wait([made], timeout=0.02).done:
-        signals.watch()  # TensorFlow puts its own handler in part-way.
-        now = time.monotonic()
-        if signals.inbox and now > signals.inbox[0].received + _PATIENCE_AFTER_NOTICE:
-            log.info("Notice received before all workers had joined; there is nothing to save.")
-            raise Preempted(RESTART_CODE)
-        if now > limit:
-            raise ConfigError(_who_is_missing(cluster, timeout))
+
+def _leave_if_noticed() -> None:
+    if signals.inbox and time.monotonic() > signals.inbox[0].received + _PATIENCE_AFTER_NOTICE:
+        log.info("Notice received before all workers had joined; there is nothing to save.")
+        raise Preempted(RESTART_CODE)
+
+
+@contextlib.contextmanager
+def _killed_after(seconds: int) -> Iterator[None]:
+    """The only limit that works while TensorFlow waits for a peer that died after the roll call."""
+    free = signal.getsignal(signal.SIGALRM) is signal.SIG_DFL
+    if free:
+        signal.alarm(seconds)
     try:
-        return made.result()
-    except tf.errors.UnknownError as error:
-        raise ConfigError(
-            f"Worker {cluster.rank} can't serve at {cluster.workers[cluster.rank]} "
-            f"({error.message}). Is the port in use?"
-        ) from error
-
-
-def _listens(address: str) -> bool:
-    host, port = address.rsplit(":", 1)
-    try:
-        with socket.create_connection((host.strip("[]"), int(port)), timeout=2) as connection:
-            # Dialling a free local port can connect the socket to itself.
-            return bool(connection.getsockname() != connection.getpeername())
-    except OSError:
-        return False
-
-
-def _who_is_missing(cluster: Cluster, timeout: float) -> str:
-    # The others only open their ports once the leader has.
-    if cluster.rank and not _listens(cluster.workers[0]):
-        missing = [0]
-    else:
-        with concurrent.futures.ThreadPoolExecutor(64) as pool:
-            missing = [r for r, up in enumerate(pool.map(_listens, cluster.workers)) if not up]
-    names = [f"worker {rank} at {cluster.workers[rank]}" for rank in missing]
-    return (
-        f"Not all workers joined within {timeout:g} s. No answer from:"
-        f"{listing(names or ['nobody: every port is open, so another job may hold one'])}\n"
-        "Check that each was started and can be reached, or raise init(join_timeout=...)."
-    )
+        yield
+    finally:
+        if free:
+            signal.alarm(0)
 
 
 def _restart_if_a_peer_is_lost() -> None:

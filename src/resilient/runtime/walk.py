@@ -66,12 +66,12 @@ def walk(roots: Mapping[str, Any], *, strict: bool = True) -> Found:
     found = Found()
     seen: dict[int, Any] = {}  # holds the objects, so that no id is used twice
     names = set()
-    queue = deque((name, roots[name], strict, None, False) for name in sorted(roots))
+    queue: deque[Any] = deque((name, roots[name], strict, None, False) for name in sorted(roots))
     last_resort: deque[Any] = deque()
     owner: Kind | None
     while queue or last_resort:
         name, item, listed, owner, slot = (queue or last_resort).popleft()
-        kind = _kind(type(item))
+        kind = _kind(item.__class__)
         if kind is None:
             if listed:
                 raise ConfigError(_cannot_save(name, item))
@@ -99,7 +99,7 @@ def walk(roots: Mapping[str, Any], *, strict: bool = True) -> Found:
         if kind is not Kind.CONTAINER:
             listed, owner, slot = False, kind, slot or hasattr(type(item), "apply_gradients")
         for key, child, member_list in _children(item, kind):
-            if listed or _kind(type(child)):
+            if listed or _kind(child.__class__):
                 entry = f"{name}/{key}", child, listed, owner, slot
                 (last_resort if member_list else queue).append(entry)
     return found
@@ -124,13 +124,13 @@ def _children(item: Any, kind: Kind) -> Iterator[tuple[str, Any, bool]]:
             yield from ((str(index), child, False) for index, child in enumerate(item))
         return
     attributes = vars(item)
-    if _is_graph_of_layers(type(item)):
+    if _is_graph_of_layers(item.__class__):
         yield "layers", item.layers, False
-    for attribute in sorted(a for a, child in attributes.items() if _kind(type(child))):
-        member_list = attribute in _MEMBER_LISTS and _is_keras(type(item))
+    for attribute in sorted(a for a, child in attributes.items() if _kind(child.__class__)):
+        member_list = attribute in _MEMBER_LISTS and _is_keras(item.__class__)
         if member_list or not (attribute in _IGNORED or attribute.startswith("_self_")):
             key = attribute_key(attribute)
-            taken = key in attributes or (key == "layers" and _is_graph_of_layers(type(item)))
+            taken = key in attributes or (key == "layers" and _is_graph_of_layers(item.__class__))
             yield attribute if taken else key, attributes[attribute], member_list
 
 
@@ -167,10 +167,7 @@ def _kind(kind: type) -> Kind | None:
         or private.saves_itself(kind)
     ):
         return Kind.STATEFUL
-    if issubclass(kind, Mapping | list | tuple) or kind.__name__ in (
-        "_DictWrapper",
-        "_TupleWrapper",
-    ):
+    if issubclass(kind, Mapping | list | tuple):  # TensorFlow's proxies give these as `__class__`.
         return Kind.CONTAINER
     return Kind.TRACKABLE if private.is_trackable(kind) else None
 

@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+READY = $(VENV)/installed
+
+.PHONY: install demo test test-long check wheel
+
+install: $(READY)
+
+# The pins are complete, so nothing is resolved, and mlxtend comes without its large dependencies.
+$(READY): requirements-dev.txt pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --no-deps --requirement requirements-dev.txt
+	$(BIN)/pip install --quiet --no-deps --editable .
+	touch $@
+
+demo: $(READY)
+	$(BIN)/python examples/mnist/demo.py
+
+test: $(READY)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not long"
+
+test-long: $(READY)
+	$(BIN)/pytest -m long
+
+check: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+wheel: $(READY)
+	$(BIN)/python -m build --wheel

@@ -1,0 +1,82 @@
+"""Runs a script in a forked process as `python script.py` would, from its start to its exit."""
+
+import atexit
+import contextlib
+import ctypes
+import gc
+import importlib.machinery
+import io
+import os
+import sys
+import threading
+import types
+from pathlib import Path
+from typing import Any
+
+_FILE = io.IOBase.__base__ or io.IOBase  # the C class: the abstract one is slow to test for
+_CODE = types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type
+_keep_alive: list[types.ModuleType] = []
+
+
+def run(argv: list[str]) -> None:
+    """Unlike `runpy`, leaves `__main__` in place for threads and `atexit`."""
+    path = os.path.abspath(argv[0])
+    main = types.ModuleType("__main__")
+    main.__file__ = path
+    main.__loader__ = importlib.machinery.SourceFileLoader("__main__", path)
+    _keep_alive.append(sys.modules.pop("__main__"))
+    inherited = set(sys.modules)
+    sys.modules["__main__"] = main
+    sys.argv[:] = argv
+    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+    code = _execute(path, main)
+    del main
+    if "tensorflow" in inherited:
+        _exit_quickly(code, inherited)
+    sys.exit(code)
+
+
+def _execute(path: str, main: types.ModuleType) -> int:
+    try:
+        try:
+            exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
+        except Exception as error:
+            trace = error.__traceback__ and error.__traceback__.tb_next  # less our own frame
+            sys.excepthook(type(error), error.with_traceback(trace), trace)
+            return 1
+    except SystemExit as request:
+        if isinstance(request.code, int | None):
+            return request.code or 0
+        print(request.code, file=sys.stderr)
+        return 1
+    return 0
+
+
+def _exit_quickly(code: int, inherited: set[str]) -> None:
+    """Python's own exit, but for taking TensorFlow's modules apart, which costs a second."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    # Files first, or the collector might close one before the buffer that wraps it. The parent's
+    # objects are frozen, so the list is short.
+    for file in [each for each in gc.get_objects() if issubclass(type(each), _FILE)]:
+        _flush(file)
+    # Names go as they do at Python's own exit, so that destructors close what the script left open.
+    # Libraries keep theirs, which those destructors need.
+    libraries = sys.prefix, sys.base_prefix
+    for name in ["__main__", *(n for n in reversed(list(sys.modules)) if n not in inherited)]:
+        namespace = getattr(sys.modules[name], "__dict__", {})
+        if name != "__main__" and (namespace.get("__file__") or sys.prefix).startswith(libraries):
+            continue
+        for key in reversed(list(namespace)):
+            if not key.startswith("__") and not issubclass(type(namespace.get(key)), _CODE):
+                namespace[key] = None
+    gc.collect()
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        _flush(stream)
+    ctypes.CDLL(None).fflush(None)
+    os._exit(code)
+
+
+def _flush(file: Any) -> None:
+    with contextlib.suppress(Exception):
+        file.flush()

@@ -1,0 +1,165 @@
+"""A roll call on the leader's port, before TensorFlow takes it.
+
+TensorFlow's own wait for peers has no limit, and holds the interpreter's lock, so that neither a
+timer nor a signal handler can run. We enter it only when every worker is known to be there.
+"""
+
+import contextlib
+import json
+import selectors
+import socket
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import xxhash
+
+from resilient.cluster import Cluster
+from resilient.errors import ConfigError
+from resilient.log import listing, log
+
+_POLL = 0.1
+_LONGEST_LINE = 4096
+_NAMED = 20
+_SILENCE_SECONDS = 5.0
+
+
+def meet(cluster: Cluster, timeout: float, interrupt: Callable[[], None]) -> None:
+    """Returns when all workers are in this function. `interrupt` is called often, and may raise."""
+    start = time.monotonic()
+    told = False
+
+    def check(missing: list[int]) -> None:
+        nonlocal told
+        interrupt()
+        waited = time.monotonic() - start
+        if waited < min(timeout, 15) or (told and waited < timeout):
+            return
+        names = listing([f"worker {rank} at {cluster.workers[rank]}" for rank in missing], _NAMED)
+        if waited >= timeout:
+            raise ConfigError(
+                f"Not all workers joined within {timeout:g} s. No word from:{names}\nCheck that "
+                "each was started and can reach the others, or raise init(join_timeout=...)."
+            )
+        told = True
+        log.info("Waiting for:%s", names)
+
+    (_follow if cluster.rank else _lead)(cluster, check)
+
+
+def listens(address: str) -> bool:
+    with contextlib.suppress(OSError), _connect(address):
+        return True
+    return False
+
+
+def _split(address: str) -> tuple[str, int]:
+    host, port = address.rsplit(":", 1)
+    return host.strip("[]"), int(port)
+
+
+def _connect(address: str) -> socket.socket:
+    connection = socket.create_connection(_split(address), timeout=2)
+    if connection.getsockname() == connection.getpeername():  # A free local port can dial itself.
+        connection.close()
+        raise ConnectionRefusedError
+    return connection
+
+
+def _identity(cluster: Cluster) -> str:
+    return xxhash.xxh3_64_hexdigest(" ".join(cluster.workers).encode())
+
+
+def _send(connection: socket.socket, message: dict[str, object]) -> None:
+    with contextlib.suppress(OSError):
+        connection.sendall(json.dumps(message).encode() + b"\n")
+
+
+def _lead(cluster: Cluster, check: Callable[[list[int]], None]) -> None:
+    present: dict[int, socket.socket] = {}
+    with contextlib.ExitStack() as stack:
+        selector = stack.enter_context(selectors.DefaultSelector())
+        with _serve(cluster.workers[0]) as server:
+            selector.register(server, selectors.EVENT_READ)
+            told = 0.0
+            while missing := [r for r in range(1, len(cluster.workers)) if r not in present]:
+                if time.monotonic() > told + 0.5:
+                    told = time.monotonic()
+                    for connection in present.values():
+                        _send(connection, {"missing": missing[: _NAMED + 1]})
+                check(missing)
+                for key, _ in selector.select(_POLL):
+                    if key.fileobj is server:
+                        connection = stack.enter_context(server.accept()[0])
+                        connection.settimeout(_POLL)
+                        selector.register(connection, selectors.EVENT_READ, connection)
+                    elif (rank := _greeting(key.data, cluster)) is not None:
+                        present[rank] = key.data
+                    else:  # a stranger, or a worker that has gone again
+                        present = {r: c for r, c in present.items() if c is not key.data}
+                        selector.unregister(key.data)
+                        key.data.close()
+        for connection in present.values():
+            _send(connection, {"missing": []})
+
+
+def _serve(address: str) -> socket.socket:
+    both = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both else socket.AF_INET
+    try:
+        port = _split(address)[1]
+        return socket.create_server(("", port), family=family, backlog=4096, dualstack_ipv6=both)
+    except OSError as error:
+        raise ConfigError(
+            f"Worker 0 can't serve at {address} ({error}). Is the port in use?"
+        ) from None
+
+
+def _greeting(connection: socket.socket, cluster: Cluster) -> int | None:
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        greeting = json.loads(connection.recv(_LONGEST_LINE))
+        if greeting["cluster"] != _identity(cluster):
+            _send(connection, {"refused": True})
+        elif greeting["rank"] in range(1, len(cluster.workers)):
+            return int(greeting["rank"])
+    return None
+
+
+def _follow(cluster: Cluster, check: Callable[[list[int]], None]) -> None:
+    missing, pause = [0], 0.005
+    while True:
+        # The leader of an older attempt speaks gRPC here, so it is never taken for ours.
+        with contextlib.suppress(OSError, KeyError, TypeError, UnicodeError, json.JSONDecodeError):
+            for message in _ask_leader(cluster):
+                if "refused" in message:
+                    raise ConfigError(
+                        f"The leader at {cluster.workers[0]} has another list of workers than "
+                        "this one. Give all the same list, and each job its own ports."
+                    )
+                # Kept when the leader goes: if it gave up first, it is not the one to blame.
+                missing = message["missing"] if message else missing
+                if not missing:
+                    return
+                check(missing)
+        check(missing)
+        time.sleep(pause)
+        pause = min(pause * 1.02, 0.5)
+
+
+def _ask_leader(cluster: Cluster) -> Iterator[dict[str, Any]]:
+    """Yields the leader's messages, and empty ones in between, until it falls silent."""
+    with _connect(cluster.workers[0]) as connection:
+        connection.settimeout(_POLL)
+        _send(connection, {"cluster": _identity(cluster), "rank": cluster.rank})
+        heard, text = time.monotonic(), b""
+        while time.monotonic() < heard + _SILENCE_SECONDS and len(text) < _LONGEST_LINE:
+            try:
+                data = connection.recv(_LONGEST_LINE)
+            except TimeoutError:
+                yield {}
+                continue
+            if not data:
+                return
+            heard = time.monotonic()
+            *lines, text = (text + data).split(b"\n")
+            yield from map(json.loads, lines)
