@@ -21,7 +21,7 @@ def countdown(deadline, step=0.5, save=2.0):
 
 def test_the_reserve_is_two_steps_a_padded_save_and_the_exit():
     thirty = countdown(30)
-    assert [thirty.expires(now) for now in (23.4, 23.5, 23.6)] == [False, True, False]
+    assert [thirty.expires(now) for now in (24.4, 24.5, 24.6)] == [False, True, False]
     assert not thirty.can_train_on(0)
 
 
@@ -33,8 +33,8 @@ def test_only_an_earlier_deadline_counts():
 
 
 def test_training_on_must_be_worth_a_second_save():
-    assert countdown(10).can_train_on(0)
-    assert not countdown(9).can_train_on(0)
+    assert countdown(8.1).can_train_on(0)
+    assert not countdown(8).can_train_on(0)
 
 
 def test_a_save_of_unknown_cost_is_waited_for():
@@ -44,9 +44,15 @@ def test_a_save_of_unknown_cost_is_waited_for():
     assert countdown(1000).can_save_in_background(0)
 
 
+def test_a_save_under_way_raises_the_estimate():
+    slow = countdown(30)
+    slow.began_save(0)
+    assert [slow.expires(now) for now in (11.9, 12)] == [False, True]
+
+
 def test_too_little_grace_means_one_save(toy):
     assert_codes(toy(2, [Fault(1, 3)], grace_period=1), [143, 143], [0, 0])
-    assert [event["kind"] for event in events("save")] == ["notice", "final"]
+    assert [event["kind"] for event in events("save")] == ["periodic", "notice", "final"]
 
 
 def test_an_earlier_deadline_shortens_the_countdown(script):
@@ -65,8 +71,10 @@ def test_an_earlier_deadline_shortens_the_countdown(script):
     run = testing.run(path, faults=[Fault(1, 3)], restart=False, timeout=60)
     assert_codes(run, [143, 143])
     assert [event["source"] for event in events("notice")] == ["SIGTERM", "sooner"]
-    first, last = (event["step"] for event in events("save") if event["kind"] == "notice")
-    assert first <= 5 and last == run.attempts[0].steps[0][-1] + 1 > 20
+    first, last = (event["step"] for event in events("agree"))
+    assert (
+        first <= 5 and last == run.attempts[0].steps[0][-1] + 1 == events("save")[-1]["step"] > 20
+    )
 
 
 @pytest.mark.long

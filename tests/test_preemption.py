@@ -133,7 +133,7 @@ def test_the_users_handler_runs_and_is_put_back(toy):
 def test_off_the_main_thread_says_that_signals_are_not_watched(toy):
     run = toy(1, strategy="default", thread=True)
     assert "Signals are not watched" in run.output
-    assert folders() == ["step-00000012"]
+    assert folders()[-1] == "step-00000012"
 
 
 def test_sigterm_to_a_forked_child_ends_the_child_and_is_no_notice(script):
@@ -173,7 +173,7 @@ def test_a_finished_run_trains_nothing_and_a_longer_one_goes_on(toy, undisturbed
     again = toy(steps=5)
     assert_codes(again, [0, 0])
     assert again.attempts[0].steps == [[], []]
-    assert folders() == ["step-00000005"]
+    assert folders() == ["step-00000001", "step-00000005"]
     assert toy().attempts[0].steps[0] == list(range(5, 12))
     assert testing.differences("run", undisturbed()) == []
 
@@ -189,7 +189,7 @@ def test_periodic_saves_retention_and_the_journal(toy):
     assert [(e["source"], e["worker"]) for e in events("notice")] == [("SIGTERM", 1)]
     [stop] = [event["step"] for event in events("agree")]
     assert [event["step"] for event in events("restore")] == [stop]
-    assert [event["step"] for event in events("save")] == sorted({stop, 5, 10, 12})
+    assert [event["step"] for event in events("save")] == sorted({1, stop, 5, 10, 12})
     assert [(e["reason"], e["code"]) for e in events("exit")] == [
         ("preempted", 143),
         ("finished", 0),

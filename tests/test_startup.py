@@ -102,7 +102,7 @@ def test_a_checkpoint_that_does_not_fit(toy):
     toy(steps=2)
     expected = "model/layers/0/kernel: float32[4, 9] in state, float32[4, 8] in the checkpoint"
     assert_refused(toy(width=9), expected, "optimizer/momentums/0")
-    assert folders() == ["step-00000002"]
+    assert folders() == ["step-00000001", "step-00000002"]
 
 
 @pytest.mark.parametrize("url", ["s3://bucket/run", "gs://bucket", Path("s3://bucket/run")])
@@ -118,6 +118,7 @@ def test_a_url_is_never_a_local_path(url):
     [
         *(("grace_period", v) for v in (-1, "30", float("nan"), float("inf"), None)),
         *(("save_every_steps", v) for v in (0, 1.5, True)),
+        *(("save_every_seconds", v) for v in (0, "1")),
         *(("keep", v) for v in (0, -1, None)),
         *(("exit_code", v) for v in (0, 1, 256, "143")),
         *(("notices", v) for v in (print, [3.5], "TERM")),

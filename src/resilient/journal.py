@@ -44,7 +44,7 @@ def read(directory: Path) -> list[Event]:
     """The journal's events, less any line that a killed writer left torn."""
     try:
         lines = (directory / FILE).read_bytes().splitlines()
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return []
     events = []
     for line in lines:

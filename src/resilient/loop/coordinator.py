@@ -1,10 +1,12 @@
 """Runs the agreement and the countdown: their threads, their lock and their clock."""
 
+import contextlib
 import math
 import os
 import signal
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from resilient import hooks
@@ -76,18 +78,10 @@ class Coordinator:
                     continue
             self._open_round()
 
-    def all_say(self, question: str) -> bool:
-        """Puts one of the countdown's questions to all workers, each by its own clock."""
+    @contextlib.contextmanager
+    def locked_countdown(self) -> Iterator[Countdown]:
         with self._changed:
-            answer = getattr(self.countdown, question)(time.monotonic())
-        return bool(self._group.exchange("main", answer, all))
-
-    def measured(self, *, step: float | None = None, save: float | None = None) -> None:
-        with self._changed:
-            if step is not None:
-                self.countdown.measured_step(step)
-            if save is not None:
-                self.countdown.measured_save(save)
+            yield self.countdown
 
     @property
     def seconds_left(self) -> float:

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Protocol
 
 from resilient import hooks
@@ -17,6 +17,7 @@ from resilient.loop.group import Abandoned, Group, LocalService, Service
 from resilient.loop.options import Options
 from resilient.notices import signals
 from resilient.protocol.agreement import Task
+from resilient.protocol.countdown import Countdown
 from resilient.runtime import private
 
 _ECHO_SECONDS = 2.0  # how long a failed collective waits to learn why from the worker that knows
@@ -27,11 +28,16 @@ class Keeper(Protocol):
 
     step: int
 
+    @property
+    def busy(self) -> bool:
+        """Whether a save is under way."""
+
     def open(self) -> Journal: ...
 
     def restore(self) -> None: ...
 
-    def at_boundary(self, step: int) -> None: ...
+    def at_boundary(self, step: int) -> bool:
+        """Tells whether to save here, which must be the same on all workers."""
 
     def save(self, kind: str) -> None:
         """Begins a save, unless this boundary has one. Reports its end to `Engine.saved`."""
@@ -55,6 +61,7 @@ class Engine:
         self._first_step = 0
         self._step_began: float | None = None
         self._stop_deferred = False
+        self._save_owed = False
         self._closed = False
 
     def open(self, keeper: Keeper) -> None:
@@ -93,12 +100,16 @@ class Engine:
             if step == self._first_step + 1:  # Its time is mostly that of tracing.
                 self.journal.record("train", step=step)
             else:
-                coordinator.measured(step=time.monotonic() - self._step_began)
+                with coordinator.locked_countdown() as countdown:
+                    countdown.measured_step(time.monotonic() - self._step_began)
             self._step_began = None
-        keeper.at_boundary(step)
+        wanted = keeper.at_boundary(step)
+        if self._save_owed and not keeper.busy:
+            self._save_owed = False
+            self.request_save()
         kind = "final" if last else None
         every = self.options.save_every_steps
-        if every and step % every == 0 and step > self._first_step:
+        if (every and step % every == 0 and step > self._first_step) or wanted:
             keeper.save(kind or "periodic")
         must_save = last
         while task := coordinator.next_task(must_save=must_save):
@@ -113,15 +124,28 @@ class Engine:
             keeper.wait()
 
     def _time_to_stop(self, step: int, kind: str) -> bool:
+        """Heeds a notice: saves, with training going on meanwhile if all know there is time."""
         log.info("Agreed on step %d.", step)
         self.journal.record("agree", step=step)
-        self._keeper.wait()
-        in_background = self._coordinator.all_say("can_save_in_background")
-        self._keeper.save(kind)
+        keeper = self._keeper
+        if not self._all(not keeper.busy) and self._all_say(Countdown.can_train_on):
+            self._save_owed = self.group.rank == 0  # to follow the one under way
+            return False
+        keeper.wait()
+        in_background = self._all_say(Countdown.can_save_in_background)
+        keeper.save(kind)
         if in_background:
             return False
-        self._keeper.wait()
-        return not self._coordinator.all_say("can_train_on")
+        keeper.wait()
+        return not self._all_say(Countdown.can_train_on)
+
+    def _all_say(self, question: Callable[[Countdown, float], bool]) -> bool:
+        with self._coordinator.locked_countdown() as countdown:
+            answer = question(countdown, time.monotonic())
+        return self._all(answer)
+
+    def _all(self, answer: bool) -> bool:
+        return bool(self.group.exchange("main", answer, all))
 
     def begin_step(self, step: int) -> None:
         if self._stop_deferred:
@@ -129,8 +153,16 @@ class Engine:
         hooks.observer.reached("step", step)
         self._step_began = time.monotonic()
 
+    def began_save(self) -> None:
+        with self._coordinator.locked_countdown() as countdown:
+            countdown.began_save(time.monotonic())
+
+    def expect_saves_of(self, seconds: float) -> None:
+        with self._coordinator.locked_countdown() as countdown:
+            countdown.measured_save(seconds)
+
     def saved(self, step: int, kind: str, seconds: float, **more: Any) -> None:
-        self._coordinator.measured(save=seconds)
+        self.expect_saves_of(seconds)
         left = self._coordinator.seconds_left
         grace = f"; {left:.1f} s of grace left" if 0 < left < float("inf") else ""
         log.info("Saved step %d in %.2f s%s.", step, seconds, grace)

@@ -13,6 +13,8 @@ from resilient.log import log
 from resilient.loop import restoring, saving
 from resilient.loop.engine import Engine
 from resilient.loop.group import Abandoned
+from resilient.loop.history import History
+from resilient.protocol.cadence import save_interval
 from resilient.runtime.state import State
 from resilient.store import directory as run_directory
 from resilient.store.arrays import Snapshot
@@ -41,17 +43,25 @@ class RunKeeper:
         self._first_step = 0
         self._saved: tuple[int, Position] | None = None  # the newest save, finished or not
         self._writer: threading.Thread | None = None
+        self._history = History()
+        self._opened = self._last_save = time.monotonic()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._writer and self._writer.is_alive())
 
     def open(self) -> Journal:
         group = self._engine.group
         self._state = State(self._entries)
         self._state.snapshot(0)  # What can't be saved should fail now, not at the first notice.
         if group.rank == 0:
-            past = journal.read(self._directory) if self._directory.is_dir() else []
-            after = max((event["attempt"] for event in past), default=0)
-            self._attempt = Attempt.begin(self._directory, after)
-        mine = self._attempt and [self._attempt.number, self._attempt.token]
-        number, token = group.exchange("main", mine, lambda values: values[0])
+            self._history = History.of(journal.read(self._directory))
+            self._attempt = Attempt.begin(self._directory, self._history.last_attempt)
+        mine = self._attempt and [self._attempt.number, self._attempt.token, self._history]
+        number, token, history = group.exchange("main", mine, lambda values: values[0])
+        self._history = History(*history)
+        if self._history.save_seconds:
+            self._engine.expect_saves_of(self._history.save_seconds)
         self._attempt = self._attempt or Attempt(self._directory, number, token)
         self._attempt.join(group.rank)
         return Journal(self._directory, number, leader=group.rank == 0)
@@ -70,10 +80,21 @@ class RunKeeper:
         log.info("Resumed from step %d (read in %.2f s).", self.step, seconds)
         self._engine.journal.record("restore", step=self.step, seconds=seconds)
 
-    def at_boundary(self, step: int) -> None:
+    def at_boundary(self, step: int) -> bool:
         self.step = step
         if step == self._first_step + 1:
             self._snapshot()  # The first step makes variables, which may be ones we can't restore.
+        if self._engine.group.rank == 0 and self._save_is_due():
+            self._engine.request_save()
+        # An early save shows that saving works, what it costs, and what differs between workers.
+        return step == 1 and self.restored is None
+
+    def _save_is_due(self) -> bool:
+        now, history = time.monotonic(), self._history
+        interval = self._engine.options.save_every_seconds or save_interval(
+            history.save_seconds, history.seconds + now - self._opened, history.losses
+        )
+        return now > self._last_save + interval and not self.busy and self.step > self._first_step
 
     def save(self, kind: str) -> None:
         """Begins to save this boundary, unless it is saved already."""
@@ -81,6 +102,7 @@ class RunKeeper:
             return
         self.wait()
         start = time.monotonic()
+        self._engine.began_save()
         snapshot = self._snapshot()
         self._saved = self.step, snapshot.notes["position"]
         self._writer = self._engine.alarm.spawn("save", self._write, snapshot, kind, start)
@@ -109,7 +131,9 @@ class RunKeeper:
         assert self._attempt
         engine = self._engine
         saving.save(engine.group, self._attempt, snapshot, kind)
-        engine.saved(snapshot.step, kind, time.monotonic() - start, bytes=snapshot.size)
+        self._last_save = time.monotonic()
+        self._history = self._history._replace(save_seconds=self._last_save - start)
+        engine.saved(snapshot.step, kind, self._last_save - start, bytes=snapshot.size)
         if engine.group.rank == 0:
             try:
                 run_directory.prune(self._directory, engine.options.keep)

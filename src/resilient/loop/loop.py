@@ -26,6 +26,8 @@ class Loop:
         grace_period: The seconds from a notice until the process is killed. Training goes on for
             as much of it as is safe. With 0, a notice means save and exit.
         save_every_steps: Also saves whenever the step count is a multiple of this.
+        save_every_seconds: The time between saves. By default it follows from their cost and the
+            run's history of failures.
         keep: How many checkpoints to keep.
         exit_code: The code that asks for a restart.
         notices: Sources of notices besides SIGTERM: functions that give None or False while all
@@ -39,6 +41,7 @@ class Loop:
         *,
         grace_period: float = 0.0,
         save_every_steps: int | None = None,
+        save_every_seconds: float | None = None,
         keep: int = 3,
         exit_code: int = RESTART_CODE,
         notices: Sequence[Source] = (),
@@ -46,6 +49,7 @@ class Loop:
         self._options = Options(
             grace_period=grace_period,
             save_every_steps=save_every_steps,
+            save_every_seconds=save_every_seconds,
             keep=keep,
             exit_code=exit_code,
             notices=notices,

@@ -16,6 +16,7 @@ class Options:
 
     grace_period: float = 0.0
     save_every_steps: int | None = None
+    save_every_seconds: float | None = None
     keep: int = 3
     exit_code: int = RESTART_CODE
     notices: Sequence[Source] = ()
@@ -26,6 +27,8 @@ class Options:
         self._check(
             "save_every_steps", "a whole number above 0", steps is None or is_count(steps, 1)
         )
+        seconds = self.save_every_seconds
+        self._check("save_every_seconds", "above 0", seconds is None or is_number(seconds, 1e-9))
         self._check("keep", "a whole number above 0", is_count(self.keep, 1))
         self._check(
             "exit_code",

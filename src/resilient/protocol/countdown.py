@@ -5,8 +5,8 @@ from collections import deque
 
 # A process can't time its own exit, so this is an allowance: an interpreter that holds TensorFlow
 # takes about 1 s.
-EXIT_SECONDS = 2.5
-_SAVE_MARGIN = 1.5
+EXIT_SECONDS = 2.0
+_SAVE_MARGIN = 1.25
 
 
 class Countdown:
@@ -16,6 +16,7 @@ class Countdown:
         # Long enough to span the waits of workers that only meet every few steps.
         self._steps: deque[float] = deque(maxlen=64)
         self._saves: deque[float] = deque(maxlen=3)
+        self._saving_since = math.inf
 
     def notice(self, deadline: float) -> bool:
         """Takes a deadline, and tells whether it is earlier than the one known."""
@@ -26,17 +27,21 @@ class Countdown:
     def measured_step(self, seconds: float) -> None:
         self._steps.append(seconds)
 
+    def began_save(self, now: float) -> None:
+        self._saving_since = now
+
     def measured_save(self, seconds: float) -> None:
         self._saves.append(seconds)
+        self._saving_since = math.inf
 
-    @property
-    def save_seconds(self) -> float:
-        return _SAVE_MARGIN * max(self._saves, default=0.0)
+    def save_seconds(self, now: float) -> float:
+        """What to allow for a save. One under way takes at least as long as it has so far."""
+        return _SAVE_MARGIN * max(0.0, now - self._saving_since, *self._saves)
 
     def _spare(self, now: float) -> float:
         """The time until the last save must be called for."""
         # Two steps: the one under way, and one more that a faster worker may have begun.
-        reserve = 2 * max(self._steps, default=0.0) + self.save_seconds + EXIT_SECONDS
+        reserve = 2 * max(self._steps, default=0.0) + self.save_seconds(now) + EXIT_SECONDS
         return self.deadline - now - reserve
 
     def expires(self, now: float) -> bool:
@@ -48,7 +53,7 @@ class Countdown:
 
     def can_train_on(self, now: float) -> bool:
         """Whether more time is left for training than the extra save will cost."""
-        return not self.expired and self._spare(now) > self.save_seconds
+        return not self.expired and self._spare(now) > self.save_seconds(now)
 
     def can_save_in_background(self, now: float) -> bool:
         """Whether a save begun now is known to end before the last one is due."""

@@ -1,0 +1,28 @@
+"""What a new attempt takes from the journal."""
+
+import itertools
+from typing import NamedTuple
+
+from resilient.journal import Event
+
+
+class History(NamedTuple):
+    last_attempt: int = 0
+    seconds: float = 0.0  # spent in attempts
+    losses: int = 0  # attempts that ended with no word, so that all workers were lost at once
+    save_seconds: float = 0.0  # what the newest save took
+
+    @classmethod
+    def of(cls, events: list[Event]) -> "History":
+        history = cls()
+        for number, group in itertools.groupby(events, lambda event: event["attempt"]):
+            attempt = list(group)
+            saves = [e.get("seconds") for e in attempt if e["event"] == "save"]
+            costs = [seconds for seconds in saves if isinstance(seconds, int | float)]
+            history = cls(
+                max(history.last_attempt, number),
+                history.seconds + max(attempt[-1]["time"] - attempt[0]["time"], 0),
+                history.losses + all(event["event"] != "exit" for event in attempt),
+                costs[-1] if costs else history.save_seconds,
+            )
+        return history
