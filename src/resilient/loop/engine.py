@@ -58,7 +58,7 @@ class Engine:
         self.journal = Journal()
         self._coordinator = Coordinator(self.group, self.alarm, options)
         self._keeper: Keeper
-        self._first_step = 0
+        self._first_step: int | None = None
         self._step_began: float | None = None
         self._stop_deferred = False
         self._save_owed = False
@@ -75,7 +75,6 @@ class Engine:
             self.journal.record("start", workers=self.group.size)
             self._coordinator.start(self.journal)
             keeper.restore()
-            self._first_step = keeper.step
 
     def request_save(self) -> None:
         self._coordinator.want(Task.SAVE)
@@ -92,10 +91,16 @@ class Engine:
             self.close(error)
             raise
 
+    def pause(self) -> None:
+        """A boundary in work that is no training, such as skipping input, to heed notices in it."""
+        self.boundary(self._keeper.step)
+
     def _boundary(self, step: int, last: bool) -> None:
         keeper, coordinator = self._keeper, self._coordinator
         if self.alarm.ended.is_set():
             raise Abandoned
+        if self._first_step is None:
+            self._first_step = step
         if self._step_began is not None:
             if step == self._first_step + 1:  # Its time is mostly that of tracing.
                 self.journal.record("train", step=step)

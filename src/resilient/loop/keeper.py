@@ -79,6 +79,8 @@ class RunKeeper:
         seconds = round(time.monotonic() - start, 3)
         log.info("Resumed from step %d (read in %.2f s).", self.step, seconds)
         self._engine.journal.record("restore", step=self.step, seconds=seconds)
+        for _ in self._state.catch_up():
+            self._engine.pause()
 
     def at_boundary(self, step: int) -> bool:
         self.step = step

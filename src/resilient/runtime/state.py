@@ -86,6 +86,11 @@ class State:
         if waiting and not self._attachments:
             self._attachments = late.Attachments(found, self._restore_attached)
 
+    def catch_up(self) -> Iterator[object]:
+        """Finishes a restore. Yields now and then, equally often on all workers."""
+        for stateful in self._find().objects.values():
+            yield from stateful.catch_up()
+
     def _restore_attached(self, found: Found) -> None:
         variables = {n: v for n, v in found.variables.items() if n in self._waiting}
         if problems := list(_misfits(Found(variables), self._waiting)):

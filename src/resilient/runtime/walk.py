@@ -7,7 +7,7 @@ import enum
 import functools
 import random
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -31,6 +31,8 @@ class Kind(enum.Enum):
 class Stateful(NamedTuple):
     get: Callable[[], Any]
     set: Callable[[Any], None]
+    # Ours only: after `set`, yields after each piece of the work of getting back to its place.
+    catch_up: Callable[[], Iterable[object]] = tuple
 
 
 class Variable(NamedTuple):
@@ -179,7 +181,7 @@ def _stateful(item: Any) -> Stateful:
     if isinstance(item, random.Random):
         return Stateful(item.getstate, item.setstate)
     if hasattr(item, "get_state"):
-        return Stateful(item.get_state, item.set_state)
+        return Stateful(item.get_state, item.set_state, getattr(item, "_catch_up", tuple))
     return Stateful(lambda: private.serialize(item), lambda s: private.deserialize(item, s))
 
 
