@@ -1,5 +1,7 @@
 """`Loop` and its state, in this process. Each `with` block stands for an attempt."""
 
+import collections
+import dataclasses
 import os
 import random
 import signal
@@ -227,6 +229,70 @@ def test_break_finishes_the_run():
                 if step == 2:
                     break
     assert (seen, loop.step, folders()[-1]) == ([0, 1, 2], 3, "step-00000003")
+
+
+@pytest.mark.parametrize("stop", [1, 2, 4, 6, None])
+def test_phases_that_end_by_break_and_the_code_after_them_run_once(stop):
+    def attempt(stop):
+        value = tf.Variable(0)
+        with Loop("run", {"value": value}) as loop:
+            for limit, last, amount in [(20, 2, 1), (20, 5, 2), (30, 7, 3)]:
+                for step in loop.steps(limit):
+                    value.assign_add(amount)
+                    if step == stop:
+                        preempt()
+                    if step == last:
+                        break
+                value.assign(value * 10)
+        return value.numpy()
+
+    if stop is not None:
+        with pytest.raises(Preempted):
+            attempt(stop)
+    assert [attempt(None), attempt(None)] == [3660, 3660]
+
+
+def test_variables_beside_state_methods_and_inside_plain_objects():
+    @dataclasses.dataclass(slots=True)
+    class Holder:
+        queue: collections.deque
+
+    class Both(tf.Module):
+        def __init__(self):
+            self.count, self.own = 0, tf.Variable(0.0)
+            self.holder = Holder(collections.deque([tf.Variable(0.0)]))
+            self.average = tf.train.ExponentialMovingAverage(0.5)
+            self.average.apply([self.own])
+
+        def get_state(self):
+            return self.count
+
+        def set_state(self, count):
+            self.count = count
+
+        def __call__(self):
+            self.count += 1
+            self.holder.queue[0].assign_add(self.own.assign_add(1))
+            self.average.apply([self.own])
+
+    def make():
+        both = Both()
+        return {"both": both}, both
+
+    expected = {"both": 6, "both/own": 6, "both/holder/queue/0": 21}
+    assert assert_resumes(make) == {**expected, "both/average/averages/0": 5.015625}
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["Adadelta", "Adafactor", "Adagrad", "Adamax", "Ftrl", "Lamb", "Lion", "Muon", "RMSprop"],
+)
+def test_other_unbuilt_optimizers(name):
+    def make():
+        state, train_step = trainer(Net(), getattr(keras.optimizers, name)())
+        return state, train_step.python_function
+
+    assert_resumes(make, stops=[0], steps=2)
 
 
 def test_an_exit_in_the_middle_of_a_step_is_not_saved_as_its_end():

@@ -10,13 +10,23 @@ from typing import TYPE_CHECKING, Any
 from resilient.errors import Preempted, ResilientError
 
 if TYPE_CHECKING:
-    from resilient import data, testing
+    from resilient import data, keras, testing
     from resilient.cluster import Cluster
     from resilient.loop.loop import Loop
     from resilient.runtime.strategy import init
     from resilient.store.load import load
 
-__all__ = ["Cluster", "Loop", "Preempted", "ResilientError", "data", "init", "load", "testing"]
+__all__ = [
+    "Cluster",
+    "Loop",
+    "Preempted",
+    "ResilientError",
+    "data",
+    "init",
+    "keras",
+    "load",
+    "testing",
+]
 
 _HOMES = {
     "Cluster": "cluster",

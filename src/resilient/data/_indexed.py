@@ -1,7 +1,7 @@
 """Input from a source that can be read in any order."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -10,6 +10,7 @@ from resilient.data._shuffle import shuffled
 from resilient.errors import CheckpointError, ConfigError
 from resilient.loop.options import is_count
 from resilient.runtime import strategy
+from resilient.runtime.feed import Input
 
 _PLANNED_RECORDS = 1 << 14  # Shuffling many batches at once spreads NumPy's overhead.
 
@@ -33,7 +34,7 @@ def indexed(
     return Indexed(source, global_batch_size, seed, shuffle)
 
 
-class Indexed:
+class Indexed(Input):
     def __init__(self, source: Any, batch_size: int, seed: int, shuffle: bool) -> None:
         if not is_count(batch_size, 1):
             raise ConfigError(
@@ -41,6 +42,7 @@ class Indexed:
             )
         if not is_count(seed, 0):
             raise ConfigError(f"seed must be a whole number, 0 or more, not {seed!r}.")
+        super().__init__()
         self._source = _map(_readable, source)
         sizes: list[int] = []
         _map(lambda column: sizes.append(len(column)), self._source)
@@ -52,8 +54,8 @@ class Indexed:
         self._planned = range(0)
         self._plan = np.empty((0, batch_size), np.int64)
 
-    def __iter__(self) -> Self:
-        return self
+    def _batches_per_epoch(self) -> int:
+        return -(-self._size // self._batch_size)
 
     def __next__(self) -> Any:
         if tf.inside_function():

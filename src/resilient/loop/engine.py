@@ -1,6 +1,7 @@
 """What happens at the boundaries between steps, whoever reports them."""
 
 import contextlib
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -58,8 +59,8 @@ class Engine:
         self.journal = Journal()
         self._coordinator = Coordinator(self.group, self.alarm, options)
         self._keeper: Keeper
-        self._first_step: int | None = None
-        self._step_began: float | None = None
+        self._trained = False
+        self._left_boundary = 0.0
         self._stop_deferred = False
         self._save_owed = False
         self._closed = False
@@ -99,22 +100,20 @@ class Engine:
         keeper, coordinator = self._keeper, self._coordinator
         if self.alarm.ended.is_set():
             raise Abandoned
-        if self._first_step is None:
-            self._first_step = step
-        if self._step_began is not None:
-            if step == self._first_step + 1:  # Its time is mostly that of tracing.
-                self.journal.record("train", step=step)
-            else:
-                with coordinator.locked_countdown() as countdown:
-                    countdown.measured_step(time.monotonic() - self._step_began)
-            self._step_began = None
+        before = keeper.step
+        if step > before and not self._trained:  # Its time is mostly that of tracing.
+            self._trained = True
+            self.journal.record("train", step=step)
+        elif self._trained:
+            with coordinator.locked_countdown() as countdown:
+                countdown.measured_step(time.monotonic() - self._left_boundary)
         wanted = keeper.at_boundary(step)
         if self._save_owed and not keeper.busy:
             self._save_owed = False
             self.request_save()
         kind = "final" if last else None
         every = self.options.save_every_steps
-        if (every and step % every == 0 and step > self._first_step) or wanted:
+        if (every and step // every > before // every) or wanted:
             keeper.save(kind or "periodic")
         must_save = last
         while task := coordinator.next_task(must_save=must_save):
@@ -127,6 +126,7 @@ class Engine:
                 self._stop_deferred = True
         if last:
             keeper.wait()
+        self._left_boundary = time.monotonic()
 
     def _time_to_stop(self, step: int, kind: str) -> bool:
         """Heeds a notice: saves, with training going on meanwhile if all know there is time."""
@@ -156,7 +156,6 @@ class Engine:
         if self._stop_deferred:
             self._stop()
         hooks.observer.reached("step", step)
-        self._step_began = time.monotonic()
 
     def began_save(self) -> None:
         with self._coordinator.locked_countdown() as countdown:
@@ -189,6 +188,25 @@ class Engine:
         except BaseException as error:
             self.close(error)
             raise
+
+    @contextlib.contextmanager
+    def closing_on_uncaught(self) -> Iterator[None]:
+        """For adapters that don't see every exception: one that ends the program ends the run."""
+        previous = sys.excepthook
+
+        def hook(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+            try:
+                self.close(error)
+            except Exception as other:
+                kind, error, trace = type(other), other, other.__traceback__
+            previous(kind, error, trace)
+
+        sys.excepthook = hook
+        try:
+            yield
+        finally:
+            if sys.excepthook is hook:
+                sys.excepthook = previous
 
     def close(self, error: BaseException | None = None) -> None:
         """Ends the run, as finished or with `error`. May raise what should replace `error`."""

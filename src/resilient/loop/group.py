@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from resilient.errors import PeerLostError
+from resilient.log import log
 
 WAIT_SECONDS = 1800.0  # the limit on a wait for a live peer
 _SLICE = 0.1
@@ -120,9 +121,15 @@ class Group:
 
     def _await(self, key: str, rank: int) -> Any:
         start = time.monotonic()
+        patience = 30
         while not (found := self.peek(key, _SLICE)):
             if self.abandoned.is_set():
                 raise Abandoned
+            if time.monotonic() - start > patience:
+                log.warning(
+                    "Waiting for worker %d to get to the same place (%d s).", rank, patience
+                )
+                patience *= 4
             if time.monotonic() - start > self.limit:
                 raise PeerLostError(f"worker {rank} did not answer for {self.limit:g} s")
         return found[0]

@@ -1,6 +1,5 @@
 """Keeps a loop's state in its run directory."""
 
-import dataclasses
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -30,14 +29,20 @@ class RunKeeper:
         directory: Path,
         entries: Mapping[str, Any],
         position: Callable[[], Position],
+        prepare: Callable[[Position | None], None] = lambda _: None,
     ) -> None:
-        """`position` tells what the adapter needs, besides the step, to find its place again."""
+        """`position` tells what the adapter needs, besides the step, to find its place again.
+
+        `prepare` gets the saved position, if there is one, just before the state is restored.
+        """
         self.step = 0
         self.restored: Position | None = None
         self._engine = engine
         self._directory = directory
         self._entries = entries
         self._position = position
+        self._prepare = prepare
+        self._pinned: Snapshot | None = None
         self._state: State | None = None
         self._attempt: Attempt | None = None
         self._first_step = 0
@@ -70,6 +75,7 @@ class RunKeeper:
         assert self._state
         start = time.monotonic()
         snapshot = restoring.newest_usable(self._engine.group, self._directory)
+        self._prepare(snapshot and snapshot.notes["position"])
         if snapshot is None:
             return
         self._state.restore(snapshot)
@@ -83,13 +89,14 @@ class RunKeeper:
             self._engine.pause()
 
     def at_boundary(self, step: int) -> bool:
+        after_first = self.step == self._first_step < step
         self.step = step
-        if step == self._first_step + 1:
+        if after_first:
             self._snapshot()  # The first step makes variables, which may be ones we can't restore.
         if self._engine.group.rank == 0 and self._save_is_due():
             self._engine.request_save()
         # An early save shows that saving works, what it costs, and what differs between workers.
-        return step == 1 and self.restored is None
+        return after_first and self._first_step == 0
 
     def _save_is_due(self) -> bool:
         now, history = time.monotonic(), self._history
@@ -115,6 +122,13 @@ class RunKeeper:
         if self._engine.alarm.failure:
             raise Abandoned
 
+    def pin(self) -> None:
+        """Until `unpin`, boundaries stand for the state as it is now."""
+        self._pinned = self._snapshot()
+
+    def unpin(self) -> None:
+        self._pinned = None
+
     def rescue(self) -> None:
         pass
 
@@ -126,8 +140,8 @@ class RunKeeper:
 
     def _snapshot(self) -> Snapshot:
         assert self._state
-        snapshot = self._state.snapshot(self.step)
-        return dataclasses.replace(snapshot, notes={**snapshot.notes, "position": self._position()})
+        snapshot = self._pinned or self._state.snapshot(self.step)
+        return Snapshot(self.step, snapshot.arrays, snapshot.notes | {"position": self._position()})
 
     def _write(self, snapshot: Snapshot, kind: str, start: float) -> None:
         assert self._attempt

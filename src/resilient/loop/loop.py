@@ -1,11 +1,12 @@
 """`Loop`: the adapter for custom training loops."""
 
+import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Self
 
-from resilient.errors import RESTART_CODE, ConfigError
+from resilient.errors import RESTART_CODE, CheckpointError, ConfigError
 from resilient.log import log
 from resilient.loop.engine import Engine
 from resilient.loop.keeper import RunKeeper
@@ -60,8 +61,10 @@ class Loop:
         self._keeper: RunKeeper
         self._open = False
         self._step = 0
-        self._limit: int | None = None  # that of the `steps` call whose body is running
-        self._left: int | None = None  # that of the call which `break` left at this step
+        # These hold [limit, steps done] of calls of `steps`:
+        self._pass: list[int] | None = None  # the one whose body is running, if it were left now
+        self._left: list[list[int]] = []  # those that `break` left
+        self._to_skip: list[list[int]] = []  # those that it left in earlier attempts
         self._at_boundary = False  # whether the engine has seen this step's boundary
         self._replayed = False
 
@@ -69,10 +72,11 @@ class Loop:
         if self._engine:
             raise ConfigError("A Loop can be entered only once. Make a new one.")
         self._engine = Engine(self._options)
-        self._keeper = RunKeeper(self._engine, self._directory, self._state, self._position)
+        self._keeper = RunKeeper(
+            self._engine, self._directory, self._state, self._position, self._prepare
+        )
         self._engine.open(self._keeper)
         self._step = self._keeper.step
-        self._left = (self._keeper.restored or {}).get("left")
         self._open = True
         return self
 
@@ -107,35 +111,56 @@ class Loop:
 
     def _steps(self, engine: Engine, limit: int) -> Iterator[int]:
         self._end_broken_pass(engine)
-        if limit == self._left:
-            log.info("steps(%d) was left early, at step %d, so it is done.", limit, self._step)
-        if limit < self._step or (self._left is not None and limit <= self._left):
+        end = limit
+        if earlier := next((call for call in self._to_skip if call[0] == limit), None):
+            self._to_skip.remove(earlier)
+            end = earlier[1]
+            log.info("steps(%d) was left early, with %d steps done, so it is finished.", limit, end)
+        if end < self._step:
             self._replayed = not self._at_boundary
             return
         if self._replayed:
-            # The code after the calls that we skipped has run again, and may have changed state.
+            log.warning(
+                "The code after the calls of steps() that were finished has run again, on the "
+                "state of step %d. Its changes to state are undone; any others are not.",
+                self._step,
+            )
             self._replayed = False
             with engine.guard():
                 self._keeper.restore()
-        if self._step < limit and not self._at_boundary:
+        if self._step < end and not self._at_boundary:
             self._boundary(engine, last=False)
-        while self._step < limit:
+        while self._step < end:
             engine.begin_step(self._step)
-            self._limit, self._left = limit, None
-            yield self._step
-            self._limit = None
+            self._pass = this_pass = [limit, self._step + 1]
+            try:
+                yield self._step
+            except GeneratorExit:
+                # Only later do we learn whether it was a `break` or an exception.
+                if self._pass is this_pass and self._open:
+                    with contextlib.suppress(Exception):
+                        self._keeper.pin()
+                raise
+            self._pass = None
             self._step += 1
-            self._boundary(engine, last=self._step == limit)
+            self._boundary(engine, last=self._step == end)
 
     def _boundary(self, engine: Engine, *, last: bool) -> None:
         self._at_boundary = True
         engine.boundary(self._step, last=last)
 
     def _end_broken_pass(self, engine: Engine) -> None:
-        if self._limit is not None:
-            self._left, self._limit = self._limit, None
+        if self._pass:
+            self._left, self._pass = [*self._left, self._pass], None
             self._step += 1
             self._boundary(engine, last=True)
+            self._keeper.unpin()
+
+    def _prepare(self, position: dict[str, Any] | None) -> None:
+        if position is not None and not self._open:
+            if "left" not in position:
+                raise CheckpointError(f"{self._directory} holds a Keras fit. Use another.")
+            self._left, self._to_skip = position["left"], list(position["left"])
 
     def _position(self) -> dict[str, Any]:
         return {"left": self._left}

@@ -28,7 +28,7 @@ def describe(found: Found, initial: Found) -> dict[str, Any]:
                 f"{name} is updated by an optimizer in state, but is not in state itself, so a "
                 "resume would lose it. Add its model to state."
             )
-        if variable.owner in (None, Kind.KERAS_OTHER):
+        if variable.owner in (None, Kind.KERAS_OTHER, Kind.PLAIN):
             raise ConfigError(
                 f"{name} was made after the loop began, in a place where a resume could not set "
                 "it. Make it before the loop, or keep it in an attribute of a tf.Module."
@@ -58,7 +58,7 @@ def build(find: Callable[[], Found], description: dict[str, Any]) -> None:
     for name, optimizer in found.optimizers.items():
         trained = description["optimizers"].get(name)
         if not optimizer.built and trained and set(trained) <= set(found.variables):
-            optimizer.build([found.variables[each].value for each in trained])
+            optimizer.build([found.variables[each].outer for each in trained])
             optimizer.built = True
 
 

@@ -26,6 +26,10 @@ def runtime_started() -> bool:
     return context.context()._context_handle is not None
 
 
+def has_global_seed() -> bool:
+    return context.global_seed() is not None
+
+
 def comes_from_a_peer(error: BaseException) -> bool:
     """Whether `error` is a collective's report of trouble elsewhere."""
     return isinstance(error, tf.errors.OpError) and bool(_FROM_A_PEER.search(error.message))

@@ -52,7 +52,9 @@ class State:
                 arrays[_copy_name(name, index)] = Array.of(private.read(copy), role)
         for name, stateful in found.objects.items():
             try:
-                arrays[name] = Array.of_object(stateful.get())
+                arrays[name] = Array.of_object(
+                    stateful.get(), Role.MIRRORED if stateful.mirrored else Role.LOCAL
+                )
             except (TypeError, tf.errors.OpError) as error:
                 raise ConfigError(
                     f"The state of {name!r} can't be saved: {error}. It may hold numbers, strings, "

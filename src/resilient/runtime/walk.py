@@ -3,9 +3,12 @@
 The shortest path wins, so a name depends on neither Keras's numbering nor the order of `state`.
 """
 
+import dataclasses
 import enum
 import functools
 import random
+import sys
+import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -26,6 +29,7 @@ class Kind(enum.Enum):
     KERAS_OTHER = enum.auto()
     TRACKABLE = enum.auto()
     CONTAINER = enum.auto()
+    PLAIN = enum.auto()  # an object of the user's, searched when a module leads to it
 
 
 class Stateful(NamedTuple):
@@ -33,12 +37,14 @@ class Stateful(NamedTuple):
     set: Callable[[Any], None]
     # Ours only: after `set`, yields after each piece of the work of getting back to its place.
     catch_up: Callable[[], Iterable[object]] = tuple
+    mirrored: bool = False  # ours too: whether one worker's state may stand for another's
 
 
 class Variable(NamedTuple):
     value: tf.Variable
     owner: Kind | None  # the kind of object that it belongs to
     slot: bool  # whether it belongs to an optimizer
+    outer: Any  # Keras 3's wrapper of it, if it has one
 
 
 @dataclass
@@ -58,7 +64,8 @@ _MEMBER_LISTS = frozenset(
 )
 # A checkpoint's count of its own saves is no training state; the rest only lead to the same again.
 _IGNORED = frozenset(
-    ["_save_counter", "_functional", "_operations", "_operations_by_depth", "_nodes_by_depth"]
+    ["_steps_per_execution", "_test_counter", "_predict_counter"]  # tf_keras's own bookkeeping
+    + ["_save_counter", "_functional", "_operations", "_operations_by_depth", "_nodes_by_depth"]
     + ["_inbound_nodes", "_outbound_nodes", "_trainable_variables_indices", "_tracked"]
 )
 
@@ -74,10 +81,11 @@ def walk(roots: Mapping[str, Any], *, strict: bool = True) -> Found:
     while queue or last_resort:
         name, item, listed, owner, slot = (queue or last_resort).popleft()
         kind = _kind(item.__class__)
-        if kind is None:
+        if kind is None or (kind is Kind.PLAIN and listed):
             if listed:
                 raise ConfigError(_cannot_save(name, item))
             continue
+        outer = item
         if kind is Kind.VARIABLE:
             item = tensorflow_variable(item)
         if id(item) in seen:
@@ -87,10 +95,11 @@ def walk(roots: Mapping[str, Any], *, strict: bool = True) -> Found:
         seen[id(item)] = item
         names.add(name)
         if kind is Kind.VARIABLE:
-            found.variables[name] = Variable(item, owner, slot)
+            found.variables[name] = Variable(item, owner, slot, outer)
             continue
-        if kind is Kind.STATEFUL:
+        if kind is Kind.STATEFUL or _has_state_methods(item.__class__):
             found.objects[name] = _stateful(item)
+        if kind is Kind.STATEFUL:
             continue
         if kind is Kind.LAYER:
             found.layers[name] = item
@@ -125,7 +134,9 @@ def _children(item: Any, kind: Kind) -> Iterator[tuple[str, Any, bool]]:
         else:
             yield from ((str(index), child, False) for index, child in enumerate(item))
         return
-    attributes = vars(item)
+    attributes = getattr(item, "__dict__", None) or {
+        name: getattr(item, name, None) for name in getattr(item, "__slots__", ())
+    }
     if _is_graph_of_layers(item.__class__):
         yield "layers", item.layers, False
     for attribute in sorted(a for a, child in attributes.items() if _kind(child.__class__)):
@@ -163,15 +174,32 @@ def _kind(kind: type) -> Kind | None:
         return Kind.OPTIMIZER
     if bases & {"keras.Metric", "keras.SeedGenerator", "keras.Loss"}:
         return Kind.KERAS_OTHER
-    if (
-        (hasattr(kind, "get_state") and hasattr(kind, "set_state"))
-        or issubclass(kind, np.random.Generator | random.Random)
-        or private.saves_itself(kind)
-    ):
+    if private.saves_itself(kind) or issubclass(kind, np.random.Generator | random.Random):
         return Kind.STATEFUL
-    if issubclass(kind, Mapping | list | tuple):  # TensorFlow's proxies give these as `__class__`.
+    # TensorFlow's proxies give these as `__class__`.
+    if issubclass(kind, Mapping | list | tuple | deque) and not _has_state_methods(kind):
         return Kind.CONTAINER
-    return Kind.TRACKABLE if private.is_trackable(kind) else None
+    if private.is_trackable(kind):
+        return Kind.TRACKABLE
+    if _has_state_methods(kind):
+        return Kind.STATEFUL
+    return Kind.PLAIN if _may_hold_variables(kind) else None
+
+
+@functools.cache
+def _has_state_methods(kind: type) -> bool:
+    return hasattr(kind, "get_state") and hasattr(kind, "set_state")
+
+
+def _may_hold_variables(kind: type) -> bool:
+    """Libraries' objects aren't searched: they lead on to half the process."""
+    if issubclass(kind, types.SimpleNamespace | tf.train.ExponentialMovingAverage):
+        return True
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or sys.prefix
+    users = kind.__module__ == "__main__" or not file.startswith((sys.prefix, sys.base_prefix))
+    return (users or dataclasses.is_dataclass(kind)) and not kind.__module__.startswith(
+        "resilient."
+    )
 
 
 def _stateful(item: Any) -> Stateful:
@@ -181,7 +209,12 @@ def _stateful(item: Any) -> Stateful:
     if isinstance(item, random.Random):
         return Stateful(item.getstate, item.setstate)
     if hasattr(item, "get_state"):
-        return Stateful(item.get_state, item.set_state, getattr(item, "_catch_up", tuple))
+        return Stateful(
+            item.get_state,
+            item.set_state,
+            getattr(item, "_catch_up", tuple),
+            getattr(item, "_mirrored", False),
+        )
     return Stateful(lambda: private.serialize(item), lambda s: private.deserialize(item, s))
 
 

@@ -1,0 +1,65 @@
+"""The callback that users list. It only hands each fit to a `Fit`."""
+
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+
+from resilient.errors import ConfigError
+from resilient.keras._fit import Fit
+from resilient.loop.options import Options
+from resilient.runtime import keras_fit
+from resilient.store.directory import resolve
+
+
+class PreemptionCheckpoint(keras.callbacks.Callback):
+    """Makes `fit` survive interruptions. List it anywhere among the callbacks, on every worker.
+
+    It saves the model, its optimizer and metrics, the other callbacks' state and the place in the
+    input. On a notice `fit` raises `resilient.Preempted`, so the code after it doesn't run.
+
+    Args:
+        directory: The run directory. Each fit of a script needs its own.
+        state: More to save, as for `resilient.Loop`.
+        **options: Those of `resilient.Loop`. A step is a batch.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        state: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        self._options = Options(**options)
+        self._directory = resolve(directory)
+        if not isinstance(state, Mapping | None):
+            raise ConfigError('state must be a dict with names as keys, such as {"rng": rng}.')
+        self._state = dict(state or {})
+        self._fit: Fit | None = None
+
+    def set_model(self, model: Any) -> None:
+        super().set_model(model)
+        # The last call that we get before any other callback's `on_train_begin`.
+        callbacks = keras_fit.calling_callback_list(sys._getframe(1), self)
+        if callbacks is not None:
+            if sum(isinstance(each, PreemptionCheckpoint) for each in callbacks.callbacks) > 1:
+                raise ConfigError("A fit takes one PreemptionCheckpoint, but was given several.")
+            self._fit = Fit(model, callbacks, self._directory, self._state, self._options)
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        if not (self._fit and self._fit.running):
+            raise ConfigError("PreemptionCheckpoint works only in model.fit(callbacks=[...]).")
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        """Its presence keeps Keras from running the others' hooks on threads, past a boundary."""
+
+    # What tf_keras asks of a callback that doesn't derive from its own class.
+    def _implements_train_batch_hooks(self) -> bool:
+        return False
+
+    _implements_test_batch_hooks = _implements_predict_batch_hooks = _implements_train_batch_hooks
+    _supports_tf_logs = True

@@ -1,0 +1,306 @@
+"""One call of `fit`, as boundaries for the engine.
+
+A boundary follows each batch's hooks. To resume, Keras's own loop runs again up to that boundary,
+with the callbacks muted and with steps that only draw their input. So Keras and the pipeline end
+up just where they were, reshuffles and all. An input from `resilient.data` is in the checkpoint,
+and then there is nothing to draw.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import sys
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from resilient.errors import CheckpointError, ConfigError
+from resilient.keras._others import Others
+from resilient.log import log
+from resilient.loop.engine import Engine
+from resilient.loop.keeper import Position, RunKeeper
+from resilient.loop.options import Options
+from resilient.runtime import keras_fit, private
+from resilient.runtime.feed import Input
+
+_HOOKS = [
+    *(f"on_{what}_{when}" for what in ("train", "test") for when in ("begin", "end")),
+    *(f"on_{what}_{when}" for what in ("train_batch", "test_batch") for when in ("begin", "end")),
+    "on_epoch_begin",
+    "on_epoch_end",
+]
+_END_OF_INPUT = StopIteration, tf.errors.OutOfRangeError
+_finished: dict[Path, "weakref.WeakValueDictionary[int, Any]"] = {}  # weights, by run directory
+
+
+@dataclass
+class Place:
+    epoch: int = 0
+    calls: int = 0  # of the train function, in this epoch
+    validating: bool = False
+    stopped: bool = False  # `model.stop_training`
+    finished: bool = False
+
+
+class Fit:
+    def __init__(
+        self, model: Any, callbacks: Any, directory: Path, state: dict[str, Any], options: Options
+    ) -> None:
+        self.running = False
+        self._model = model
+        self._callbacks = callbacks
+        self._directory = directory
+        self._state = state
+        self._options = options
+        self._hooks = {name: getattr(type(callbacks), name).__get__(callbacks) for name in _HOOKS}
+        for name in _HOOKS:
+            setattr(callbacks, name, functools.partial(self._dispatch, name))
+
+    def _dispatch(self, name: str, *args: Any, **kwargs: Any) -> None:
+        call = functools.partial(self._hooks[name], *args, **kwargs)
+        if name == "on_train_begin":
+            self._begin(call, keras_fit.FitCall(self._model, sys._getframe(1)))
+        elif not self.running:
+            call()
+        else:
+            with self._guard():
+                getattr(self, f"_{name}", self._on_other)(call, *args, **kwargs)
+
+    @contextlib.contextmanager
+    def _guard(self) -> Iterator[None]:
+        try:
+            yield
+        except _END_OF_INPUT:
+            raise
+        except BaseException as error:
+            self._end(error)
+            raise
+
+    def _guarded(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return self._guard()(function)
+
+    def _end(self, error: BaseException | None) -> None:
+        self.running = False
+        with self._cleanup:
+            self._engine.close(error)
+
+    def _begin(self, begin_others: Callable[[], None], fit: keras_fit.FitCall) -> None:
+        model = self._model
+        self._fit = fit
+        self._step = self._first_batch = 0
+        self._place = Place(fit.initial_epoch)
+        self._replayed: Place | None = None  # how far the replay has come, while there is one
+        self._logs: dict[str, Any] = {}
+        self._seeks = isinstance(fit.input, Input)
+        self._cleanup = contextlib.ExitStack()
+        self._refuse_second_fit()
+        self._others = Others(self._callbacks, self._cleanup)
+        fit.build()
+        state = {"model": model, "callbacks": self._others.states, "logs": _LastLogs(self)}
+        state |= fit.more_state()
+        if clash := state.keys() & self._state.keys():
+            raise ConfigError(f"The names {sorted(clash)} in state are the callback's own.")
+        self._engine = Engine(self._options)
+        self._keeper = RunKeeper(
+            self._engine,
+            self._directory,
+            state | self._state,
+            lambda: dataclasses.asdict(self._place),
+            prepare=functools.partial(self._prepare, begin_others),
+        )
+        self.running = True
+        with self._guard():
+            self._cleanup.enter_context(self._engine.closing_on_uncaught())
+            self._engine.open(self._keeper)
+            self._step = self._keeper.step
+            self._take_over_steps()
+            if self._keeper.restored is None:
+                self._engine.boundary(0)
+            else:
+                self._start_replay()
+
+    def _refuse_second_fit(self) -> None:
+        earlier = _finished.get(self._directory, {})
+        if any(id(weight) in earlier for weight in self._model.weights):
+            raise ConfigError(
+                f"An earlier fit of this script has finished in {self._directory}. Give each fit a "
+                "PreemptionCheckpoint with a directory of its own."
+            )
+
+    def _prepare(self, begin_others: Callable[[], None], position: Position | None) -> None:
+        """Lets the other callbacks reset themselves, before their state is restored over that."""
+        if position is not None:
+            if "epoch" not in position:
+                raise CheckpointError(f"{self._directory} holds a Loop's run. Use another.")
+            self._place = Place(**position)
+        self._others.muted = self._done
+        if not self._done:
+            self._others.share_files(self._engine.group)
+            begin_others()
+            if self._place.calls:
+                self._hooks["on_epoch_begin"](self._place.epoch)
+
+    @property
+    def _done(self) -> bool:
+        """Whether nothing is left to do. A fit that ran to its end may be given more epochs."""
+        place = self._place
+        return place.finished and (place.stopped or place.epoch >= self._fit.epochs)
+
+    def _take_over_steps(self) -> None:
+        fit, model = self._fit, self._model
+        self._train = fit.step_function("train")
+        self._reset_metrics = model.reset_metrics
+        replacements = {
+            "train_function": self._guarded(self._train_or_skip),
+            "evaluate": self._guarded(model.evaluate),
+            "get_metrics_result": self._guarded(model.get_metrics_result),
+            "reset_metrics": lambda: self._replayed or self._reset_metrics(),
+        }
+        if fit.validates:
+            self._test = fit.step_function("test")
+            replacements["test_function"] = self._test_or_skip
+        self._cleanup.enter_context(keras_fit.replaced(model, replacements))
+
+    def _start_replay(self) -> None:
+        fit, place = self._fit, self._place
+        if place.epoch >= fit.epochs and not self._done:
+            raise CheckpointError(
+                f"{self._directory} is in epoch {place.epoch + 1}, but this fit has {fit.epochs}. "
+                "Raise epochs, or use another directory."
+            )
+        self._replayed = Place(fit.initial_epoch)
+        self._next_word = time.monotonic() + 10
+        if self._done:
+            log.info("This fit has finished already, so it trains nothing.")
+        elif not self._seeks and not private.has_global_seed():
+            log.warning(
+                "No global seed is set, so a shuffle without a seed of its own resumes in another "
+                "order. Call keras.utils.set_random_seed, or use an input from resilient.data."
+            )
+        if self._done or self._seeks:
+            self._cleanup.enter_context(fit.starting_at(fit.epochs if self._done else place.epoch))
+
+    def _train_or_skip(self, iterator: Any) -> Any:
+        if self._replayed:
+            return self._skip(iterator, self._seeks)
+        if self._place.validating and self._seeks:  # The restored input is past the epoch's end.
+            raise StopIteration
+        return self._train(iterator)
+
+    def _test_or_skip(self, iterator: Any) -> Any:
+        if self._replayed is None:
+            return self._test(iterator)
+        if isinstance(self._fit.validation_input, Input):  # It is restored, so nothing is drawn.
+            raise StopIteration
+        return self._skip(iterator, False)
+
+    def _skip(self, iterator: Any, seeks: bool) -> dict[str, Any]:
+        if not seeks and not list(itertools.islice(iterator, self._fit.batches_per_call)):
+            raise StopIteration
+        self._engine.pause()
+        return self._logs
+
+    def _on_other(self, call: Callable[[], None], *_: Any, **__: Any) -> None:
+        if self._replayed is None:
+            call()
+
+    def _on_epoch_begin(self, call: Callable[[], None], epoch: int, logs: Any = None) -> None:
+        self._fit.forget_epoch_length()
+        if self._replayed and (epoch, 0) == (self._place.epoch, self._place.calls):
+            self._replayed = None
+            self._reset_metrics()
+        if self._replayed is None:
+            self._place = Place(epoch)
+            call()
+        elif epoch > self._place.epoch:
+            raise self._input_changed()
+        else:
+            self._replayed = Place(epoch)
+
+    def _on_train_batch_begin(self, call: Callable[[], None], batch: int, logs: Any = None) -> None:
+        if self._replayed is None and not self._place.validating:
+            self._first_batch = batch
+            self._engine.begin_step(self._step)
+            call()
+
+    def _on_train_batch_end(self, call: Callable[[], None], batch: int, logs: Any = None) -> None:
+        if self._replayed:
+            self._replay_batch(self._replayed)
+            return
+        call()
+        self._logs = logs
+        self._step += batch - self._first_batch + 1
+        self._place.calls += 1
+        self._place.stopped = bool(self._model.stop_training)
+        self._engine.boundary(self._step)
+
+    def _replay_batch(self, replayed: Place) -> None:
+        replayed.calls += 1
+        if (replayed.epoch, replayed.calls) == (self._place.epoch, self._place.calls):
+            self._replayed = None
+            self._model.stop_training = self._place.stopped
+        elif time.monotonic() > self._next_word:
+            self._next_word += 10
+            log.info(
+                "Skipping input: in epoch %d of %d.", replayed.epoch + 1, self._place.epoch + 1
+            )
+
+    def _on_test_begin(self, call: Callable[[], None], logs: Any = None) -> None:
+        if self._replayed is None:
+            # Validation uses the training metrics, so a save during it holds the state before it.
+            self._place.validating = True
+            self._keeper.pin()
+            call()
+
+    def _on_test_batch_end(self, call: Callable[[], None], batch: int, logs: Any = None) -> None:
+        if self._replayed is None:
+            call()
+            self._engine.pause()
+
+    def _on_epoch_end(self, call: Callable[[], None], epoch: int, logs: Any = None) -> None:
+        if self._replayed is None:
+            self._keeper.unpin()
+            call()
+            self._others.epoch_ended()
+            self._place = Place(epoch + 1)
+
+    def _on_train_end(self, call: Callable[[], None], logs: Any = None) -> None:
+        if self._done:
+            self._keeper.restore()  # Keras has just put the optimizer's averages in the weights.
+        elif self._replayed:
+            raise self._input_changed()
+        else:
+            call()
+            self._place = Place(self._place.epoch, 0, False, bool(self._model.stop_training), True)
+            self._engine.boundary(self._step, last=True)
+        self._end(None)
+        weights = {id(weight): weight for weight in self._model.weights}
+        _finished[self._directory] = weakref.WeakValueDictionary(weights)
+
+    def _input_changed(self) -> CheckpointError:
+        return CheckpointError(
+            f"The checkpoint is at batch {self._place.calls} of epoch {self._place.epoch + 1}, which "
+            "this fit never reaches. Resume with the input and arguments that it was saved with."
+        )
+
+
+class _LastLogs:
+    """The last batch's logs, from which Keras makes the epoch's."""
+
+    _mirrored = True
+
+    def __init__(self, fit: Fit) -> None:
+        self._fit = fit
+
+    def get_state(self) -> Any:
+        return tf.nest.map_structure(np.asarray, self._fit._logs)
+
+    def set_state(self, logs: Any) -> None:
+        self._fit._logs = tf.nest.map_structure(tf.convert_to_tensor, logs)
