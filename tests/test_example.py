@@ -38,3 +38,10 @@ def test_a_folder_of_idx_files():
     assert_refused(
         testing.run(EXAMPLE / "train.py", ["--idx=."], workers=1), "not a whole IDX file"
     )
+
+
+@pytest.mark.long
+def test_the_keras_form():
+    faults = [testing.Fault(1, 100), testing.Fault(0, 300)]
+    run = testing.assert_resumes(EXAMPLE / "train_keras.py", ["--epochs=8"], faults=faults)
+    assert float(re.search(r"test accuracy: ([\d.]+)%", run.output)[1]) >= 95

@@ -8,6 +8,7 @@ import digits
 import keras
 import tensorflow as tf
 from absl import app, flags
+from net import build_model
 
 import resilient
 
@@ -15,21 +16,6 @@ DIRECTORY = flags.DEFINE_string("directory", "runs/mnist", "The run directory.")
 STEPS = flags.DEFINE_integer("steps", 600, "The steps to train for.", lower_bound=1)
 GRACE = flags.DEFINE_float("grace_period", 0, "Seconds from SIGTERM until the process is killed.")
 BATCH_SIZE = 64
-
-
-def build_model() -> keras.Model:
-    return keras.Sequential(
-        [
-            keras.Input((28, 28, 1)),
-            keras.layers.Conv2D(16, 3, activation="relu"),
-            keras.layers.MaxPooling2D(),
-            keras.layers.Conv2D(32, 3, activation="relu"),
-            keras.layers.MaxPooling2D(),
-            keras.layers.Flatten(),
-            keras.layers.Dropout(0.4),
-            keras.layers.Dense(10),
-        ]
-    )
 
 
 def main(_: list[str]) -> None:

@@ -11,6 +11,7 @@ from resilient.errors import ConfigError
 from resilient.keras._fit import Fit
 from resilient.loop.options import Options
 from resilient.runtime import keras_fit
+from resilient.runtime.feed import Input
 from resilient.store.directory import resolve
 
 
@@ -34,6 +35,9 @@ class PreemptionCheckpoint(keras.callbacks.Callback):
         **options: Any,
     ) -> None:
         super().__init__()
+        keras_fit.accept_input(
+            Input
+        )  # in tf_keras too, if that was imported after the input was made
         self._options = Options(**options)
         self._directory = resolve(directory)
         if not isinstance(state, Mapping | None):

@@ -100,9 +100,9 @@ class Fit:
         self._logs: dict[str, Any] = {}
         self._seeks = isinstance(fit.input, Input)
         self._cleanup = contextlib.ExitStack()
-        self._refuse_second_fit()
         self._others = Others(self._callbacks, self._cleanup)
         fit.build()
+        self._refuse_second_fit()
         state = {"model": model, "callbacks": self._others.states, "logs": _LastLogs(self)}
         state |= fit.more_state()
         if clash := state.keys() & self._state.keys():
@@ -128,7 +128,7 @@ class Fit:
 
     def _refuse_second_fit(self) -> None:
         earlier = _finished.get(self._directory, {})
-        if any(id(weight) in earlier for weight in self._model.weights):
+        if earlier and any(id(weight) in earlier for weight in self._model.weights):
             raise ConfigError(
                 f"An earlier fit of this script has finished in {self._directory}. Give each fit a "
                 "PreemptionCheckpoint with a directory of its own."

@@ -1,5 +1,6 @@
 import contextlib
 import itertools
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any
@@ -181,7 +182,14 @@ def _on_batch(function: Any) -> Any:
 
 
 def accept_input(kind: type) -> None:
-    """Has Keras 3 take iterators of `kind` as input. Its handling of all other input is kept."""
+    """Has Keras take iterators of `kind` as input. Its handling of all other input is kept."""
+    if legacy := sys.modules.get("tf_keras.src.engine.data_adapter"):
+        # It knows them for distributed datasets, but would also take them for generators.
+        handles = legacy.GeneratorDataAdapter.can_handle
+        if handles.__module__ != __name__:
+            legacy.GeneratorDataAdapter.can_handle = staticmethod(
+                lambda x, y=None: not isinstance(x, kind) and handles(x, y)
+            )
     try:
         from keras.src.trainers import data_adapters
         from keras.src.trainers.data_adapters.data_adapter import DataAdapter
