@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from resilient.errors import ConfigError
-from resilient.runtime import private
+from resilient.runtime import keras_private, private
 from resilient.runtime.walk import Found, Kind, attribute_key, tensorflow_variable, walk
 
 
@@ -18,7 +18,9 @@ def describe(found: Found, initial: Found) -> dict[str, Any]:
     late = {name: v for name, v in found.variables.items() if name not in initial.variables}
     names = {id(variable.value): name for name, variable in found.variables.items()}
     optimizers = {
-        name: [names[id(tensorflow_variable(v))] for v in optimizer._trainable_variables]
+        name: [
+            names[id(tensorflow_variable(v))] for v in keras_private.trained_variables(optimizer)
+        ]
         for name, optimizer in found.optimizers.items()
         if optimizer.built
     }

@@ -120,6 +120,14 @@ def assign(variable: tf.Variable, value: np.ndarray) -> None:
         variable_ops.assign_variable_op(variable.handle, tensor)
 
 
+def may_end(iterator: Any) -> bool:
+    """Whether `iterator` is distributed, and asks its peers at each draw if they have data left."""
+    return isinstance(iterator, tf.distribute.DistributedIterator) and bool(
+        getattr(iterator, "_enable_get_next_as_optional", False)
+        and iterator._cardinality not in (0, tf.data.INFINITE_CARDINALITY)
+    )
+
+
 def is_trackable(kind: type) -> bool:
     return issubclass(kind, Trackable)
 

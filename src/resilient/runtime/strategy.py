@@ -15,7 +15,7 @@ from resilient.cluster import Cluster
 from resilient.errors import RESTART_CODE, ConfigError, Preempted
 from resilient.log import log
 from resilient.notices import signals
-from resilient.runtime import private, rendezvous
+from resilient.runtime import keras_workers, private, rendezvous
 
 _TOO_LATE = (
     "TensorFlow's runtime was started before resilient.init(), and several workers can only be "
@@ -54,6 +54,7 @@ def init(*, join_timeout: float = 600.0) -> tf.distribute.MultiWorkerMirroredStr
             _restart_if_a_peer_is_lost()
         _made = _join(cluster, join_timeout) if several else _create(cluster)
         signals.watch()
+        keras_workers.enable()
         hooks.observer.reached("build")
     return _made
 

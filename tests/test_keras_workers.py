@@ -1,0 +1,124 @@
+"""Keras 3 on several workers, against Keras alone with no strategy."""
+
+import contextlib
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import SCRIPTS, assert_refused
+
+from resilient import testing
+
+COMPARED = ["arrays", "structures", "tuples", "custom", "clipping", "own_loop"]
+RARER = ["masked", "loss_scaled", "eager", "synchronized"]
+OTHERS = ["unsynchronized", "randomness", "contract", "outside"]
+
+
+def run_cases(folder, workers, cases):
+    with contextlib.chdir(folder):
+        run = testing.run(SCRIPTS / "keras_cases.py", cases, workers=workers, timeout=240)
+    assert run.exit_code == 0, run.output
+    return [json.loads(path.read_text()) for path in sorted(Path(folder).glob("*.json"))], run
+
+
+def runs(factory, compared, others=()):
+    plain = run_cases(factory.mktemp("plain"), 1, ["plain", *compared])[0][0]
+    return plain, *run_cases(factory.mktemp("two"), 2, [*compared, *others])
+
+
+@pytest.fixture(scope="module")
+def usual(tmp_path_factory):
+    return runs(tmp_path_factory, COMPARED, OTHERS)
+
+
+@pytest.fixture(scope="module")
+def rarer(tmp_path_factory):
+    return runs(tmp_path_factory, RARER)
+
+
+def leaves(value, path=""):
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            yield from leaves(value[key], f"{path}/{key}")
+    else:
+        assert not isinstance(value, str), value
+        yield path, value
+
+
+def assert_matches(plain, workers, case):
+    assert dict(leaves(workers[0][case])) == pytest.approx(dict(leaves(plain[case])), abs=1e-5)
+    assert all(worker[case] == workers[0][case] for worker in workers)
+
+
+@pytest.mark.parametrize("case", COMPARED)
+def test_two_workers_match_one(usual, case):
+    assert_matches(*usual[:2], case)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("case", RARER)
+def test_two_workers_match_one_in_rarer_cases(rarer, case):
+    assert_matches(*rarer[:2], case)
+
+
+@pytest.mark.parametrize("workers", [pytest.param(1, marks=pytest.mark.long), 3])
+def test_other_counts_match(usual, tmp_path, workers):
+    assert_matches(usual[0], run_cases(tmp_path, workers, ["arrays"])[0], "arrays")
+
+
+def test_batch_statistics_warn_once_and_survive_an_empty_batch(usual):
+    _, workers, run = usual
+    for worker, output in zip(workers, run.attempts[0].output, strict=True):
+        assert np.isfinite([value for _, value in leaves(worker["unsynchronized"])]).all()
+        assert output.count("synchronized=True") == 1
+
+
+def test_shuffling_is_shared_new_each_epoch_and_follows_the_seed(usual):
+    orders = np.concatenate([worker["randomness"]["orders"] for worker in usual[1]], axis=-1)
+    assert (np.sort(orders) == np.arange(16)).all()
+    assert all((first != second).any() for first, second in orders)
+    assert (orders[1] == orders[2]).all()
+    assert (orders[1] != orders[3]).any()
+
+
+def test_dropout_differs_between_workers_but_its_state_does_not(usual):
+    first, second = (worker["randomness"] for worker in usual[1])
+    assert first["mask"] != second["mask"]
+    assert first["state"] == second["state"]
+    assert first["state"][0][1] == 1
+
+
+def test_train_function_takes_a_plain_iterator_and_never_reads_ahead(usual):
+    assert [worker["contract"] for worker in usual[1]] == [{"left": [1, 0], "updates": 6}] * 2
+
+
+def test_a_metric_made_outside_the_scope_is_refused(usual):
+    assert all("outside strategy.scope()" in worker["outside"]["error"] for worker in usual[1])
+
+
+def test_moved_parts_stop_only_a_distributed_fit(script):
+    path = script("""
+        import keras
+        del keras.src.backend.tensorflow.optimizer.TFOptimizer._all_reduce_sum_gradients
+        strategy = resilient.init()
+        keras.Sequential([keras.layers.Dense(1)]).predict_on_batch(np.ones((2, 1)))
+        print("got this far")
+        with strategy.scope():
+            model = keras.Sequential([keras.layers.Dense(1)])
+        model.fit(np.ones((2, 1)), np.ones((2, 1)))
+    """)
+    assert_refused(testing.run(path), "got this far", "ConfigError: Keras", "Install Keras 3.16")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("env", [{"TF_USE_LEGACY_KERAS": "1"}, {"KERAS_BACKEND": "jax"}])
+def test_other_kinds_of_keras_still_fit(script, env):
+    path = script("""
+        with resilient.init().scope():
+            model = tf.keras.Sequential([tf.keras.layers.Dense(1)])
+            model.compile("sgd", "mse")
+        model.fit(np.ones((4, 1)), np.ones((4, 1)), verbose=0)
+    """)
+    run = testing.run(path, workers=1, cold=True, env=env)
+    assert run.exit_code == 0, run.output
