@@ -1,0 +1,45 @@
+"""Empty batches, and the fingerprints of real ones."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import xxhash
+
+from resilient.errors import ConfigError
+
+
+def empty(structure: Any) -> Any:
+    """A batch of no records that fits a dataset's `element_spec`."""
+    return tf.nest.map_structure(_empty, structure)
+
+
+def _empty(spec: Any) -> Any:
+    known = isinstance(spec, tf.TensorSpec | tf.RaggedTensorSpec | tf.SparseTensorSpec)
+    if not known or not spec.shape.rank:
+        raise ConfigError(
+            f"This replica's input has ended before the others', and {spec} has no batch axis to "
+            "leave empty. Batch the dataset and give its tensors shapes (tf.ensure_shape), or end "
+            "it with .repeat()."
+        )
+    shape = [0, *(size or 0 for size in spec.shape[1:])]
+    if isinstance(spec, tf.SparseTensorSpec):
+        indices = tf.zeros([0, len(shape)], tf.int64)
+        return tf.SparseTensor(indices, tf.zeros([0], spec.dtype), shape)
+    if isinstance(spec, tf.RaggedTensorSpec):
+        values = tf.zeros([0, *shape[spec.ragged_rank + 1 :]], spec.dtype)
+        splits = [tf.zeros([1], spec.row_splits_dtype)] * spec.ragged_rank
+        return tf.RaggedTensor.from_nested_row_splits(values, splits)
+    return tf.zeros(shape, spec.dtype)
+
+
+def fingerprint(batches: list[Any]) -> str:
+    digest = xxhash.xxh3_64()
+    for tensor in tf.nest.flatten(batches, expand_composites=True):
+        if isinstance(tensor, tf.Tensor) and tensor.dtype not in (tf.variant, tf.resource):
+            digest.update(f"{tensor.dtype.name}{tensor.shape.as_list()}".encode())
+            if tensor.dtype == tf.string:
+                digest.update(tf.io.serialize_tensor(tensor).numpy())
+            else:
+                digest.update(np.asarray(tensor).tobytes())
+    return digest.hexdigest()

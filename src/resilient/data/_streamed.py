@@ -1,0 +1,268 @@
+"""Input from a `tf.data` pipeline on each worker."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import tensorflow as tf
+
+from resilient.data import _batches
+from resilient.data._pipeline import Pipeline
+from resilient.data._progress import progress
+from resilient.errors import CheckpointError, ConfigError
+from resilient.log import log
+from resilient.runtime import strategy
+
+DatasetFn = Callable[[tf.distribute.InputContext], tf.data.Dataset]
+
+# Workers that skip wait for each other this often, since a stop is agreed ahead of the fastest.
+_SKIP_LEAD = 32
+
+
+def streamed(dataset_fn: DatasetFn) -> "Streamed":
+    """An iterator of batches for `strategy.run`, from a `tf.data` pipeline on each worker.
+
+    Its position is saved where that is exact. Otherwise it says so at start-up, and a resume reads
+    the input again up to where it was. At the end of an epoch `next` raises `StopIteration` on all
+    workers together, and the call after that begins the next epoch. Until then, a replica whose
+    input has run out gets empty batches. All workers must make the same calls.
+
+    Args:
+        dataset_fn: Takes a `tf.distribute.InputContext`, and returns this worker's shard in batches
+            for one replica. Seed whatever is random in it.
+    """
+    return Streamed(dataset_fn)
+
+
+class Streamed:
+    def __init__(self, dataset_fn: DatasetFn) -> None:
+        if not callable(dataset_fn):
+            raise ConfigError(
+                "data.streamed takes a function that gets a tf.distribute.InputContext and returns "
+                f"this worker's tf.data.Dataset, not a {type(dataset_fn).__name__}."
+            )
+        self._dataset_fn = dataset_fn
+        self._pipeline: Pipeline
+        self._strategy: tf.distribute.Strategy | None = None
+        self._epoch = self._batch = self._total = 0  # batches given: in this epoch, and ever
+        self._last: list[Any] | str = []  # the newest real batches, or their fingerprint
+        self._target: dict[str, Any] | None = None  # the state that we still have to skip to
+        self._skipping: Iterator[int] = iter(())
+        self._padded = False
+        if strategy.current().num_replicas_in_sync > 1:
+            self._open()  # Otherwise the script's own strategy may be one we have yet to see.
+
+    def _open(self) -> None:
+        current = strategy.current()
+        if self._strategy:
+            if current.num_replicas_in_sync != self._strategy.num_replicas_in_sync:
+                raise ConfigError(
+                    "This input was first used under another strategy, so it is sharded wrongly. "
+                    "Call data.streamed() inside strategy.scope()."
+                )
+            return
+        replicas: list[int] = []
+        current.experimental_distribute_values_from_function(
+            lambda context: replicas.append(context.replica_id_in_sync_group)
+        )
+        self._replicas = len(replicas)
+        self._workers = current.num_replicas_in_sync // len(replicas)
+        self._rank = replicas[0] // len(replicas)
+        self._pipeline = pipeline = self._build(current)
+        self._strategy = current
+        # Workers that differed on these would wait for each other for ever.
+        self._endless = not self._any(not pipeline.endless)
+        self._savable = not self._any(bool(pipeline.obstacle))
+        if not self._savable:
+            log.warning(
+                "The input's iterator can't be saved exactly (%s). A resume will read the input "
+                "again from its start and skip forward, so seed whatever is random in it.",
+                pipeline.obstacle or "on another worker",
+            )
+        if pipeline.unseeded:
+            log.warning(
+                "The input shuffles without a seed, so a resumed run will get other orders than "
+                "an undisturbed one. Pass seed= to shuffle() and list_files()."
+            )
+
+    def _build(self, current: tf.distribute.Strategy) -> Pipeline:
+        context = tf.distribute.InputContext(
+            self._workers, self._rank, current.num_replicas_in_sync
+        )
+        dataset = self._dataset_fn(context)
+        if not isinstance(dataset, tf.data.Dataset):
+            raise ConfigError(
+                f"dataset_fn must return a tf.data.Dataset, not a {type(dataset).__name__}."
+            )
+        return Pipeline(dataset)
+
+    def _any(self, answer: bool) -> bool:
+        """Whether any worker says yes."""
+        if self._workers == 1:
+            return answer
+        assert self._strategy
+        vote = tf.constant(float(answer))
+        votes = self._strategy.experimental_distribute_values_from_function(lambda _: vote)
+        return bool(self._strategy.reduce("SUM", votes, axis=None))
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        if tf.inside_function():
+            raise ConfigError(
+                "next(data) inside a tf.function would repeat one batch for ever. Call it outside, "
+                "and pass the batch in."
+            )
+        self._open()
+        for _ in self._catch_up():
+            pass
+        batches = self._take()
+        if not (bool(batches) if self._endless else self._any(bool(batches))):
+            if self._endless or not self._batch:
+                raise ConfigError(
+                    f"The input of worker {self._rank} is empty in epoch {self._epoch}. Check its "
+                    "files and sharding, and that a generator starts afresh at each call."
+                )
+            self._begin_epoch()
+            raise StopIteration(
+                f"Epoch {self._epoch - 1} has ended. For endless input, use dataset.repeat()."
+            )
+        self._batch += 1
+        self._total += 1
+        return self._distribute(batches)
+
+    def _take(self) -> list[Any]:
+        batches = self._pipeline.take(self._replicas)
+        self._last = batches or self._last
+        return batches
+
+    def _begin_epoch(self) -> None:
+        self._pipeline.begin_epoch()
+        self._epoch += 1
+        self._batch = 0
+
+    def _distribute(self, batches: list[Any]) -> Any:
+        if missing := self._replicas - len(batches):
+            batches = batches + [_batches.empty(self._pipeline.spec)] * missing
+            if not self._padded:
+                self._padded = True
+                log.info(
+                    "Worker %d has run out of input before the epoch's end. Until then, its "
+                    "replicas get empty batches.",
+                    self._rank,
+                )
+        if self._replicas == 1:
+            return batches[0]  # Plain tensors suit any code.
+        assert self._strategy
+        return self._strategy.experimental_distribute_values_from_function(
+            lambda context: batches[context.replica_id_in_sync_group % self._replicas]
+        )
+
+    def _position_state(self) -> dict[str, Any]:
+        """A cheap state that is equal on all workers. `set_state` skips forward to it."""
+        self._open()
+        place = {"epoch": self._epoch, "batch": self._batch, "total": self._total}
+        if self._target:
+            place = {key: self._target[key] for key in place}
+        return {**place, "workers": self._workers, "replicas": self._replicas}
+
+    def get_state(self) -> dict[str, Any]:
+        if self._target:
+            return dict(self._target)
+        state = {**self._position_state(), "fingerprint": self._fingerprint()}
+        return {**state, "pipeline": self._pipeline.save()} if self._savable else state
+
+    def _fingerprint(self) -> str:
+        return self._last if isinstance(self._last, str) else _batches.fingerprint(self._last)
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        if not self._position_state().keys() <= state.keys():
+            raise CheckpointError(
+                "The saved input was not one of data.streamed. Change it back, or use a new run "
+                "directory."
+            )
+        if (state["workers"], state["replicas"]) != (self._workers, self._replicas):
+            raise CheckpointError(
+                f"The streamed input was saved with {state['workers']} input pipelines of "
+                f"{state['replicas']} replicas each, and has {self._workers} of {self._replicas} "
+                "now, so its shards differ. Resume with the old numbers, or start a new run with "
+                "data.indexed, which suits any."
+            )
+        self._target, self._skipping = None, iter(())
+        if self._savable and "pipeline" in state:
+            try:
+                self._pipeline.restore(state["pipeline"])
+            except (tf.errors.OpError, ValueError) as error:
+                raise CheckpointError(
+                    f"The saved iterator does not fit the input pipeline: {error!s:.300}\nPut the "
+                    "pipeline and its files back as they were, or use a new run directory."
+                ) from error
+            self._last = state["fingerprint"]
+            self._epoch, self._batch, self._total = state["epoch"], state["batch"], state["total"]
+        else:
+            self._target = dict(state)
+            self._skipping = self._skip_to(self._target)
+
+    def _catch_up(self) -> Iterator[None]:
+        """Skips to the state that was set. Yields equally often on all workers."""
+        if self._target:
+            total = self._target["total"]
+            with progress("Skipping input", total) as report:
+                # Kept on `self`, so that a caller may stop and another go on.
+                for done in self._skipping:
+                    report(done)
+                    if done % _SKIP_LEAD == 0 or done == total:
+                        self._any(False)
+                    yield
+            if self._target:
+                raise CheckpointError("Skipping the input failed earlier. Set its state again.")
+
+    def _skip_to(self, target: dict[str, Any]) -> Iterator[int]:
+        """Yields each count of batches up to the target's. It needs no collective."""
+        if (self._epoch, self._batch) > (target["epoch"], target["batch"]):
+            self._rewind()
+        while self._epoch < target["epoch"]:
+            while self._take():
+                if self._total == target["total"] - target["batch"]:
+                    raise _changed("longer")
+                yield self._skipped()
+            self._begin_epoch()
+        # Until here a worker with a short shard has counted fewer batches than the others.
+        while self._total < target["total"] - target["batch"]:
+            if self._workers == 1:
+                raise _changed("shorter")
+            self._total += 1
+            yield self._total
+        while self._batch < target["batch"]:
+            if not self._take() and self._workers == 1:
+                raise _changed("shorter")
+            yield self._skipped()
+        self._target = None
+        if "fingerprint" not in target:
+            log.info("Only the input's position was saved, so the skipped batches go unchecked.")
+        elif target["fingerprint"] != self._fingerprint():
+            log.warning(
+                "THIS RESUME IS NOT EXACT: reading the input again gave other batches than "
+                "before, so records may be repeated or missed in this epoch. Seed every shuffle, "
+                "random op and generator in dataset_fn, and leave its files unchanged."
+            )
+
+    def _skipped(self) -> int:
+        self._batch += 1
+        self._total += 1
+        return self._total
+
+    def _rewind(self) -> None:
+        if self._savable:
+            self._pipeline.restore(self._pipeline.start)
+        else:
+            self._pipeline = self._build(self._strategy)
+        self._epoch = self._batch = self._total = 0
+        self._last = []
+
+
+def _changed(how: str) -> CheckpointError:
+    return CheckpointError(
+        f"The input's epochs are {how} than when it was saved, so its position means nothing. "
+        "Put the pipeline and its files back as they were, or use a new run directory."
+    )
