@@ -1,6 +1,7 @@
 import io
 import logging
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -40,11 +41,20 @@ def generated():
     return Dataset.from_generator(lambda: range(5), output_signature=tf.TensorSpec([], tf.int64))
 
 
+def from_files():
+    for index in range(3):
+        Path(f"{index}.txt").write_text(f"a{index}\nb{index}\n")
+    files = Dataset.list_files("*.txt", seed=1)
+    return files.interleave(tf.data.TextLineDataset, 2).shuffle(4, seed=2).batch(2)
+
+
 SAVED = {
     # In these three, TensorFlow's own iterator state loses a shuffle near each epoch's end.
     "epochs": lambda: shuffled().batch(2).prefetch(2),
-    "endless": lambda: shuffled().batch(2).repeat().prefetch(1),
+    "endless": lambda: shuffled().batch(2).repeat(),
     "two shuffles": lambda: shuffled().concatenate(shuffled()).shuffle(9, seed=2).batch(4),
+    "files": from_files,
+    "prefetched over epochs": lambda: shuffled().batch(2).repeat().prefetch(4),
     "fused": lambda: Dataset.range(5).cache().shuffle(5, seed=1).repeat().batch(2),
     "random": lambda: Dataset.random(1, rerandomize_each_iteration=True).take(5).batch(2),
 }
@@ -101,7 +111,7 @@ def test_the_order_of_epochs_never_changes():
 def test_the_iterator_alone_would_resume_wrongly(name, monkeypatch):
     monkeypatch.setattr("resilient.data._pipeline._counter", lambda _: iter(Dataset.range(1)))
     data, resumed = (streamed(lambda _: SAVED[name]()) for _ in range(2))
-    take(data, 6 if name == "endless" else 7)
+    take(data, 9 if name == "endless" else 11)  # to the end of the third epoch
     resumed.set_state(data.get_state())
     assert take(resumed, 8) != take(data, 8)
 

@@ -52,7 +52,7 @@ class Pipeline:
         nodes = {node.name: node for node in tf.compat.v1.GraphDef.FromString(raw.numpy()).node}
         if not nodes:
             return "it holds too much data in memory to be inspected"
-        generators = {}
+        generators: dict[bytes, None] = {}
         for node in nodes.values():
             inputs = _inputs(node, nodes)
             if node.op.startswith("CacheDataset"):
