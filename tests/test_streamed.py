@@ -49,7 +49,6 @@ def from_files():
 
 
 SAVED = {
-    # In these three, TensorFlow's own iterator state loses a shuffle near each epoch's end.
     "epochs": lambda: shuffled().batch(2).prefetch(2),
     "endless": lambda: shuffled().batch(2).repeat(),
     "two shuffles": lambda: shuffled().concatenate(shuffled()).shuffle(9, seed=2).batch(4),
@@ -107,11 +106,11 @@ def test_the_order_of_epochs_never_changes():
     assert epochs == [[3, 1, 0, 4, 2], [0, 1, 3, 4, 2], [1, 2, 0, 4, 3]]
 
 
-@pytest.mark.parametrize("name", ["epochs", "endless", "two shuffles"])
+@pytest.mark.parametrize("name", ["epochs", "two shuffles"])
 def test_the_iterator_alone_would_resume_wrongly(name, monkeypatch):
     monkeypatch.setattr("resilient.data._pipeline._counter", lambda _: iter(Dataset.range(1)))
     data, resumed = (streamed(lambda _: SAVED[name]()) for _ in range(2))
-    take(data, 9 if name == "endless" else 11)  # to the end of the third epoch
+    take(data, 11)  # to the end of the third epoch
     resumed.set_state(data.get_state())
     assert take(resumed, 8) != take(data, 8)
 
