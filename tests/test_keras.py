@@ -197,6 +197,7 @@ def test_an_error_in_one_workers_callback_ends_all(script):
             model.compile("sgd", "mse")
         bad = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, _: 1 / (rank + epoch - 2))
         x = np.ones((8, 2), "float32")
-        model.fit(x, x[:, 0], epochs=9, callbacks=[resilient.keras.PreemptionCheckpoint("run"), bad])
+        ours = resilient.keras.PreemptionCheckpoint("run")
+        model.fit(x, x[:, 0], epochs=9, callbacks=[ours, bad])
     """)
     assert_refused(testing.run(path), "ZeroDivisionError")

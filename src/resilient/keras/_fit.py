@@ -127,7 +127,7 @@ class Fit:
                 self._start_replay()
 
     def _refuse_second_fit(self) -> None:
-        earlier = _finished.get(self._directory, {})
+        earlier = _finished.get(self._directory)
         if earlier and any(id(weight) in earlier for weight in self._model.weights):
             raise ConfigError(
                 f"An earlier fit of this script has finished in {self._directory}. Give each fit a "
@@ -157,7 +157,7 @@ class Fit:
         fit, model = self._fit, self._model
         self._train = fit.step_function("train")
         self._reset_metrics = model.reset_metrics
-        replacements = {
+        replacements: dict[str, Any] = {
             "train_function": self._guarded(self._train_or_skip),
             "evaluate": self._guarded(model.evaluate),
             "get_metrics_result": self._guarded(model.get_metrics_result),
@@ -286,8 +286,8 @@ class Fit:
 
     def _input_changed(self) -> CheckpointError:
         return CheckpointError(
-            f"The checkpoint is at batch {self._place.calls} of epoch {self._place.epoch + 1}, which "
-            "this fit never reaches. Resume with the input and arguments that it was saved with."
+            f"The checkpoint is at batch {self._place.calls} of epoch {self._place.epoch + 1}, "
+            "which this fit never reaches. Resume with the input and arguments that it was saved with."
         )
 
 

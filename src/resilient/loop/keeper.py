@@ -75,7 +75,7 @@ class RunKeeper:
         assert self._state
         start = time.monotonic()
         snapshot = restoring.newest_usable(self._engine.group, self._directory)
-        self._prepare(snapshot and snapshot.notes["position"])
+        self._prepare(snapshot.notes["position"] if snapshot else None)
         if snapshot is None:
             return
         self._state.restore(snapshot)

@@ -62,7 +62,7 @@ def reopen_files(callback: Any) -> None:
 def calling_callback_list(frame: FrameType | None, callback: Any) -> Any:
     """The `CallbackList` that is calling `callback`. Keras has no other way to reach it."""
     while frame:
-        caller = frame.f_locals.get("self")
+        caller: Any = frame.f_locals.get("self")
         if "CallbackList" in builtin_classes(caller):
             return caller if any(each is callback for each in caller.callbacks) else None
         frame = frame.f_back
@@ -130,7 +130,7 @@ class FitCall:
         model = self._model
         if self._legacy:
             self._warn_of_unsaved_randomness()
-        # If this fails, so will the first step, or the check that follows it, with a better message.
+        # If this fails, so will the first step or the check after it, with a better message.
         with contextlib.suppress(Exception):
             if self._legacy:
                 _on_batch(model.train_function).get_concrete_function(self._batch_spec())

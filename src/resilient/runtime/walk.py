@@ -164,7 +164,7 @@ def _is_graph_of_layers(kind: type) -> bool:
 
 
 @functools.cache
-def _kind(kind: type) -> Kind | None:
+def _kind(kind: Any) -> Kind | None:
     bases = _bases(kind)
     if issubclass(kind, tf.Variable) or "keras.Variable" in bases:
         return Kind.VARIABLE
