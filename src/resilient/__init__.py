@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from resilient.errors import Preempted, ResilientError
 
 if TYPE_CHECKING:
-    from resilient import data, keras, testing
+    from resilient import compat, data, keras, testing
     from resilient.cluster import Cluster
     from resilient.loop.loop import Loop
     from resilient.runtime.strategy import init
@@ -21,6 +21,7 @@ __all__ = [
     "Loop",
     "Preempted",
     "ResilientError",
+    "compat",
     "data",
     "init",
     "keras",

@@ -77,6 +77,10 @@ class Engine:
             self._coordinator.start(self.journal)
             keeper.restore()
 
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
     def request_save(self) -> None:
         self._coordinator.want(Task.SAVE)
 
