@@ -325,6 +325,15 @@ def test_a_notice_in_one_loops_last_step_stops_the_next_loop():
         next(loop.steps(5))
 
 
+@pytest.mark.parametrize("listed", [False, True])
+def test_an_input_that_was_left_out_of_state_is_pointed_out(capsys, listed):
+    data = resilient.data.indexed(np.arange(4), 2)
+    with Loop("run", {"value": tf.Variable(0), "more": [data] * listed}) as loop:
+        for _ in loop.steps(2):
+            next(data)
+    assert ("input that is not in state" in capsys.readouterr().err) != listed
+
+
 def test_a_loop_needs_its_block():
     with pytest.raises(ResilientError, match="inside its block"):
         Loop("run", {"value": tf.Variable(0)}).steps(3)

@@ -57,12 +57,7 @@ class Indexed(Input):
     def _batches_per_epoch(self) -> int:
         return -(-self._size // self._batch_size)
 
-    def __next__(self) -> Any:
-        if tf.inside_function():
-            raise ConfigError(
-                "next(data) inside a tf.function would repeat one batch for ever. Call it outside, "
-                "and pass the batch in."
-            )
+    def _draw(self) -> Any:
         current = strategy.current()
         replicas = current.num_replicas_in_sync
         if replicas > self._batch_size:

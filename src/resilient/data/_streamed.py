@@ -1,7 +1,7 @@
 """Input from a `tf.data` pipeline on each worker."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any
 
 import tensorflow as tf
 
@@ -11,6 +11,7 @@ from resilient.data._progress import progress
 from resilient.errors import CheckpointError, ConfigError
 from resilient.log import log
 from resilient.runtime import strategy
+from resilient.runtime.feed import Input
 
 DatasetFn = Callable[[tf.distribute.InputContext], tf.data.Dataset]
 
@@ -33,13 +34,14 @@ def streamed(dataset_fn: DatasetFn) -> "Streamed":
     return Streamed(dataset_fn)
 
 
-class Streamed:
+class Streamed(Input):
     def __init__(self, dataset_fn: DatasetFn) -> None:
         if not callable(dataset_fn):
             raise ConfigError(
                 "data.streamed takes a function that gets a tf.distribute.InputContext and returns "
                 f"this worker's tf.data.Dataset, not a {type(dataset_fn).__name__}."
             )
+        super().__init__()
         self._dataset_fn = dataset_fn
         self._pipeline: Pipeline
         self._strategy: tf.distribute.Strategy | None = None
@@ -104,15 +106,7 @@ class Streamed:
         votes = self._strategy.experimental_distribute_values_from_function(lambda _: vote)
         return bool(self._strategy.reduce("SUM", votes, axis=None))
 
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Any:
-        if tf.inside_function():
-            raise ConfigError(
-                "next(data) inside a tf.function would repeat one batch for ever. Call it outside, "
-                "and pass the batch in."
-            )
+    def _draw(self) -> Any:
         self._open()
         for _ in self._catch_up():
             pass

@@ -10,7 +10,7 @@ import keras
 from resilient.errors import ConfigError
 from resilient.keras._fit import Fit
 from resilient.loop.options import Options
-from resilient.runtime import keras_fit
+from resilient.runtime import keras_private, keras_workers
 from resilient.runtime.feed import Input
 from resilient.store.directory import resolve
 
@@ -35,7 +35,8 @@ class PreemptionCheckpoint(keras.callbacks.Callback):
         **options: Any,
     ) -> None:
         super().__init__()
-        keras_fit.accept_input(
+        keras_workers.enable()  # for a strategy that the user made
+        keras_private.accept_input(
             Input
         )  # in tf_keras too, if that was imported after the input was made
         self._options = Options(**options)
@@ -48,7 +49,7 @@ class PreemptionCheckpoint(keras.callbacks.Callback):
     def set_model(self, model: Any) -> None:
         super().set_model(model)
         # The last call that we get before any other callback's `on_train_begin`.
-        callbacks = keras_fit.calling_callback_list(sys._getframe(1), self)
+        callbacks = keras_private.calling_callback_list(sys._getframe(1), self)
         if callbacks is not None:
             if sum(isinstance(each, PreemptionCheckpoint) for each in callbacks.callbacks) > 1:
                 raise ConfigError("A fit takes one PreemptionCheckpoint, but was given several.")

@@ -27,7 +27,7 @@ from resilient.log import log
 from resilient.loop.engine import Engine
 from resilient.loop.keeper import Position, RunKeeper
 from resilient.loop.options import Options
-from resilient.runtime import keras_fit, private
+from resilient.runtime import keras_private, private
 from resilient.runtime.feed import Input
 
 _HOOKS = [
@@ -66,7 +66,7 @@ class Fit:
     def _dispatch(self, name: str, *args: Any, **kwargs: Any) -> None:
         call = functools.partial(self._hooks[name], *args, **kwargs)
         if name == "on_train_begin":
-            self._begin(call, keras_fit.FitCall(self._model, sys._getframe(1)))
+            self._begin(call, keras_private.FitCall(self._model, sys._getframe(1)))
         elif not self.running:
             call()
         else:
@@ -91,7 +91,7 @@ class Fit:
         with self._cleanup:
             self._engine.close(error)
 
-    def _begin(self, begin_others: Callable[[], None], fit: keras_fit.FitCall) -> None:
+    def _begin(self, begin_others: Callable[[], None], fit: keras_private.FitCall) -> None:
         model = self._model
         self._fit = fit
         self._step = self._first_batch = 0
@@ -166,7 +166,7 @@ class Fit:
         if fit.validates:
             self._test = fit.step_function("test")
             replacements["test_function"] = self._test_or_skip
-        self._cleanup.enter_context(keras_fit.replaced(model, replacements))
+        self._cleanup.enter_context(keras_private.replaced(model, replacements))
 
     def _start_replay(self) -> None:
         fit, place = self._fit, self._place
@@ -287,7 +287,7 @@ class Fit:
     def _input_changed(self) -> CheckpointError:
         return CheckpointError(
             f"The checkpoint is at batch {self._place.calls} of epoch {self._place.epoch + 1}, "
-            "which this fit never reaches. Resume with the input and arguments that it was saved with."
+            "which this fit never reaches. Resume with the same input and arguments."
         )
 
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from resilient.errors import ConfigError
 from resilient.loop.group import Group
-from resilient.runtime import keras_fit
+from resilient.runtime import keras_private
 
 
 class Others:
@@ -24,7 +24,7 @@ class Others:
         self._scratch: Path | None = None
         counts: Counter[str] = Counter()
         for callback in self._callbacks:
-            kinds = keras_fit.builtin_classes(callback)
+            kinds = keras_private.builtin_classes(callback)
             if "BackupAndRestore" in kinds:
                 raise ConfigError("PreemptionCheckpoint replaces BackupAndRestore. Remove that.")
             state = CallbackState(callback, self)
@@ -39,7 +39,7 @@ class Others:
 
         The others write to a scratch folder instead, since saving a model takes all of them.
         """
-        files = [(c, a) for c in self._callbacks if (a := keras_fit.file_attribute(c))]
+        files = [(c, a) for c in self._callbacks if (a := keras_private.file_attribute(c))]
         paths = [os.fspath(getattr(callback, attribute)) for callback, attribute in files]
         tables = [s.table for s in self.states.values() if s.table]
         for table in tables:
@@ -55,8 +55,8 @@ class Others:
                 elsewhere = {attribute: str(folder / os.path.basename(path))}
                 if attribute == "filename" and tf.io.gfile.exists(path):
                     tf.io.gfile.copy(path, elsewhere[attribute])  # for a table that is appended to
-                self._cleanup.enter_context(keras_fit.replaced(callback, elsewhere))
-                keras_fit.reopen_files(callback)
+                self._cleanup.enter_context(keras_private.replaced(callback, elsewhere))
+                keras_private.reopen_files(callback)
         # The leader mustn't write before the others have looked.
         group.exchange("main", None, lambda _: None)
 
@@ -76,10 +76,10 @@ class CallbackState:
     def __init__(self, callback: Any, others: Others) -> None:
         self._callback = callback
         self._others = others
-        self._attributes = keras_fit.state_attributes(callback)
+        self._attributes = keras_private.state_attributes(callback)
         self._own = hasattr(callback, "get_state") and hasattr(callback, "set_state")
         self.table = (
-            _Table(callback) if "CSVLogger" in keras_fit.builtin_classes(callback) else None
+            _Table(callback) if "CSVLogger" in keras_private.builtin_classes(callback) else None
         )
         self.parts = bool(self._attributes or self._own or self.table)
 
@@ -132,5 +132,5 @@ class _Table:
         with tf.io.gfile.GFile(f"{logger.filename}.draft", "wb") as file:
             file.write(content)
         tf.io.gfile.rename(f"{logger.filename}.draft", logger.filename, overwrite=True)
-        with keras_fit.replaced(logger, {"append": True}):
+        with keras_private.replaced(logger, {"append": True}):
             logger.on_train_begin()

@@ -91,7 +91,8 @@ class RunKeeper:
     def at_boundary(self, step: int) -> bool:
         after_first = self.step == self._first_step < step
         self.step = step
-        if after_first:
+        if after_first and self._state:
+            self._state.warn_of_unsaved_input()
             self._snapshot()  # The first step makes variables, which may be ones we can't restore.
         if self._engine.group.rank == 0 and self._save_is_due():
             self._engine.request_save()

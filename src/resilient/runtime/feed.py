@@ -1,20 +1,36 @@
 """What the iterators of `resilient.data` have in common."""
 
+import weakref
 from typing import Any, Self
 
 import tensorflow as tf
 
-from resilient.runtime import keras_fit
+from resilient.errors import ConfigError
+from resilient.runtime import keras_private
 
 
 class Input(tf.distribute.DistributedDataset):
     """An iterator of batches that are distributed already, and that `model.fit` takes as such."""
 
     def __init__(self) -> None:
-        keras_fit.accept_input(Input)
+        self._drawn = 0
+        keras_private.accept_input(Input)
+        inputs.add(self)
 
     def __iter__(self) -> Self:
         return self
+
+    def __next__(self) -> Any:
+        if tf.inside_function():
+            raise ConfigError(
+                "next(data) inside a tf.function would repeat one batch for ever. Call it outside, "
+                "and pass the batch in."
+            )
+        self._drawn += 1
+        return self._draw()
+
+    def _draw(self) -> Any:
+        raise NotImplementedError
 
     def _batches_per_epoch(self) -> int | None:
         """For an iterator that doesn't end its epochs by itself."""
@@ -25,3 +41,6 @@ class Input(tf.distribute.DistributedDataset):
         batch = next(self)
         self.set_state(state)
         return batch
+
+
+inputs: "weakref.WeakSet[Input]" = weakref.WeakSet()  # all that are alive

@@ -1,5 +1,6 @@
 """The user's `state` as arrays, and back."""
 
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ import tensorflow as tf
 
 from resilient.errors import CheckpointError, ConfigError
 from resilient.log import listing, log
-from resilient.runtime import late, private, strategy
+from resilient.runtime import feed, late, private, strategy
 from resilient.runtime.walk import Found, Variable, walk
 from resilient.store.arrays import OBJECT, Array, Role, Snapshot
 
@@ -28,6 +29,16 @@ class State:
         # Restored values whose variables aren't made yet. Until then they are saved on as they are.
         self._waiting: dict[str, Array] = {}
         self._attachments: late.Attachments | None = None
+        self._draws = weakref.WeakKeyDictionary({each: each._drawn for each in feed.inputs})
+
+    def warn_of_unsaved_input(self) -> None:
+        """After the first step, which shows what the training draws from."""
+        saved = [stateful.get for stateful in self._find().objects.values()]
+        if any(each._drawn > n and each.get_state not in saved for each, n in self._draws.items()):
+            log.warning(
+                "The first step drew from a resilient.data input that is not in state, so it will "
+                "start again from its first batch after every restart. Add it to state."
+            )
 
     def _find(self) -> Found:
         return walk(self._entries)
