@@ -125,7 +125,8 @@ def test_the_best_file_patience_and_best_weights_survive():
         with pytest.raises(Preempted):
             attempt(stop)
     assert attempt() == attempt() == ([0.5, 0.2, 0.4, 0.3], weights[1])
-    assert keras.saving.load_model("best.keras").get_weights()[0].tolist() == weights[1]
+    best = keras.saving.load_model("best.keras")
+    assert (best.get_weights()[0].tolist(), best.optimizer.iterations.numpy()) == (weights[1], 4)
 
 
 def test_a_notice_does_not_wait_for_a_long_validation():

@@ -64,6 +64,8 @@ def _refuse(keras: Any, message: str) -> None:
 
 def _wrap(owner: Any, name: str, wrapper: Any) -> None:
     """Makes `owner.name(...)` call `wrapper(original, ...)`."""
+    if name == "compile":  # Keras loads no optimizer for a class that seems to override it.
+        owner = next(base for base in owner.__mro__ if name in vars(base))
     original = getattr(owner, name)
 
     @functools.wraps(original)

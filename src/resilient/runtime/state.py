@@ -1,6 +1,5 @@
 """The user's `state` as arrays, and back."""
 
-import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -29,7 +28,7 @@ class State:
         # Restored values whose variables aren't made yet. Until then they are saved on as they are.
         self._waiting: dict[str, Array] = {}
         self._attachments: late.Attachments | None = None
-        self._draws = weakref.WeakKeyDictionary({each: each._drawn for each in feed.inputs})
+        self._draws = {each: each._drawn for each in feed.inputs}
 
     def warn_of_unsaved_input(self) -> None:
         """After the first step, which shows what the training draws from."""
