@@ -13,7 +13,7 @@ from resilient.testing import Fault
 
 def countdown(deadline, step=0.5, save=2.0):
     made = Countdown()
-    made.notice(deadline)
+    made.notice(0, deadline)
     made.measured_step(step)
     made.measured_save(save)
     return made
@@ -27,8 +27,9 @@ def test_the_reserve_is_two_steps_a_padded_save_and_the_exit():
 
 def test_only_an_earlier_deadline_counts():
     thirty = countdown(30)
-    assert not thirty.notice(60)
-    assert thirty.notice(20)
+    thirty.notice(5, 30)
+    assert thirty.deadline == 30
+    thirty.notice(10, 10)
     assert thirty.deadline == 20
 
 
@@ -39,7 +40,7 @@ def test_training_on_must_be_worth_a_second_save():
 
 def test_a_save_of_unknown_cost_is_waited_for():
     unmeasured = Countdown()
-    unmeasured.notice(1000)
+    unmeasured.notice(0, 1000)
     assert not unmeasured.can_save_in_background(0)
     assert countdown(1000).can_save_in_background(0)
 

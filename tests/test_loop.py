@@ -297,12 +297,16 @@ def test_other_unbuilt_optimizers(name):
 
 def test_an_exit_in_the_middle_of_a_step_is_not_saved_as_its_end():
     value = tf.Variable(0)
-    with pytest.raises(SystemExit) as raised, Loop("run", {"value": value}) as loop:
-        for _ in loop.steps(10):
-            value.assign(-1)
-            raise SystemExit(0)
+    with (
+        pytest.raises(SystemExit) as raised,
+        Loop("run", {"value": value}, rescue="every_step") as loop,
+    ):
+        for step in loop.steps(10):
+            value.assign_add(1)
+            if step == 2:
+                raise SystemExit(0)
     assert raised.value.code == 0
-    assert folders() == []
+    assert (resilient.load("run")["value"], folders()[-1]) == (2, "step-00000002")
 
 
 def test_save_takes_effect_at_the_end_of_the_step():

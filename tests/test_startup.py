@@ -119,6 +119,8 @@ def test_a_url_is_never_a_local_path(url):
         *(("grace_period", v) for v in (-1, "30", float("nan"), float("inf"), None)),
         *(("save_every_steps", v) for v in (0, 1.5, True)),
         *(("save_every_seconds", v) for v in (0, "1")),
+        *(("stall_timeout", v) for v in (0, "1")),
+        *(("rescue", v) for v in (1, "always")),
         *(("keep", v) for v in (0, -1, None)),
         *(("exit_code", v) for v in (0, 1, 256, "143")),
         *(("notices", v) for v in (print, [3.5], "TERM")),

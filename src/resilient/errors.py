@@ -27,5 +27,9 @@ class PeerLostError(ResilientError):
     """A worker is dead or out of reach. It always ends as `Preempted`."""
 
 
+class StalledError(PeerLostError):
+    """A step has hung."""
+
+
 class Preempted(SystemExit):
     """Raised to leave the program with the restart code, once the state is safe."""

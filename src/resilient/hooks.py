@@ -14,6 +14,7 @@ PHASES = (
     "written",  # this worker's part is durable
     "commit",  # the manifest is written, and the folder not yet in place
     "committed",  # the checkpoint is in place
+    "rescue",  # this worker is about to write the held state, after a failure
     "prune",  # an old checkpoint is half removed
     "exit",  # the loop is about to close
 )

@@ -20,12 +20,11 @@ class Journal:
     def __init__(self, directory: Path | None = None, attempt: int = 0, leader: bool = False):
         self._directory = directory
         self._attempt = attempt
-        self._leader = leader
+        self.writes = leader  # A worker that rescues the run takes this over.
 
-    def record(self, event: str, *, alone: bool = False, **fields: Any) -> None:
-        """Notes an event. With `alone`, any worker writes it: the leader may be gone."""
+    def record(self, event: str, **fields: Any) -> None:
         entry = {"time": round(time.time(), 3), "attempt": self._attempt, "event": event, **fields}
-        if self._directory and (self._leader or alone):
+        if self._directory and self.writes:
             try:
                 _append(self._directory / FILE, json.dumps(entry).encode() + b"\n")
             except OSError as error:  # The journal is never worth a run.

@@ -58,6 +58,8 @@ trail = tf.Variable(0, dtype=tf.int64)  # changes if any step is lost, repeated 
 state = {"model": model, "optimizer": optimizer, "data": data, "trail": trail}
 if megabytes := switch("ballast", 0):
     state["ballast"] = [tf.Variable(tf.fill([1 << 18, megabytes // 8], n + 0.5)) for n in range(8)]
+if switch("walkers", False):  # state that each worker has for itself
+    state["walkers"] = walkers = tf.Variable([rank + 1.0])
 if switch("unsavable", None) == rank:
     state["file"] = sys.stdin
 
@@ -80,6 +82,8 @@ def train():
                 raise RuntimeError("the loss is on fire")
             train_step(next(data))
             trail.assign((trail * 31 + step + 1) % 1_000_003)
+            if "walkers" in state:
+                walkers.assign_add([rank + 1.0])
             time.sleep(pause)
         if late == [rank, "inside"]:
             time.sleep(5)

@@ -8,14 +8,13 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from resilient.errors import PeerLostError, ResilientError
+from resilient.errors import PeerLostError, ResilientError, StalledError
 from resilient.loop.group import Abandoned, Group
 
 _HEALTH_INTERVAL = 0.1
 _HEALTH_TIMEOUT = 8.0  # just inside TensorFlow's own limit on heartbeats
 _MESSAGE_SECONDS = 1.0  # A write to a frozen leader never returns.
 _FAREWELL_SECONDS = 5.0
-_UNWIND_SECONDS = 3.0
 _LONGEST_MESSAGE = 8000
 
 
@@ -23,13 +22,15 @@ class Failure(NamedTuple):
     restart: bool  # False for an error that would come again
     rank: int  # who met it
     message: str
+    stalled: bool = False
 
 
 class Alarm:
     """Runs the loop's background threads, and spreads the first failure that any worker meets."""
 
-    def __init__(self, group: Group, settle: Callable[[Failure], int]) -> None:
-        """`settle` does what is left to do after a failure, and gives the exit code."""
+    def __init__(self, group: Group, settle: Callable[[Failure], tuple[int, float]]) -> None:
+        """`settle` does what is left to do after a failure, and gives the exit code and the
+        seconds for which to wait for the training thread."""
         self.failure: Failure | None = None
         self.cause: BaseException | None = None
         self.ended = group.abandoned  # set by a failure, or when the group disbands
@@ -67,7 +68,10 @@ class Alarm:
     def raise_for(self, error: BaseException) -> None:
         lost = isinstance(error, PeerLostError)
         named = "" if isinstance(error, ResilientError) else f"{type(error).__name__}: "
-        self._sound(Failure(lost, self._group.rank, f"{named}{error}"[:_LONGEST_MESSAGE]), error)
+        message = f"{named}{error}"[:_LONGEST_MESSAGE]
+        self._sound(
+            Failure(lost, self._group.rank, message, isinstance(error, StalledError)), error
+        )
 
     def _sound(self, failure: Failure, cause: BaseException | None = None) -> None:
         with self._lock:
@@ -90,15 +94,15 @@ class Alarm:
                 raise PeerLostError(f"worker {peer} is dead or out of reach")
 
     def _wind_down(self) -> None:
-        _briefly(self._publish)
+        _briefly(self._publish, _MESSAGE_SECONDS / 2)
         assert self.failure
-        code = 1
+        code, patience = 1, 1.0
         try:
             self._group.service.abort_collectives(self.failure.message)
-            code = self._settle(self.failure)
+            code, patience = self._settle(self.failure)
         finally:
             self._settled.set()
-            if not self._unwinding.wait(_UNWIND_SECONDS):
+            if not self._unwinding.wait(patience):
                 # The training thread is stuck where no exception can reach it.
                 for stream in (sys.stdout, sys.stderr):
                     _briefly(stream.flush)

@@ -29,6 +29,7 @@ class Coordinator:
     def __init__(self, group: Group, alarm: Alarm, options: Options) -> None:
         self.journal = Journal()
         self.countdown = Countdown()
+        self.hold_every = self._proposed_hold_every = 1
         self._agreement = Agreement()
         self._group = group
         self._alarm = alarm
@@ -53,6 +54,14 @@ class Coordinator:
     def want(self, task: Task) -> None:
         with self._changed:
             self._agreement.want(task)
+
+    def propose_hold_every(self, steps: int) -> None:
+        """On the leader, whose word goes to all with the next round."""
+        self._proposed_hold_every = steps
+
+    @property
+    def noticed(self) -> bool:
+        return self.countdown.deadline < math.inf or bool(signals.inbox)
 
     def next_task(self, *, must_save: bool = False) -> Task:
         """The next task at this boundary. `Task.NOTHING` means that the boundary is passed."""
@@ -110,11 +119,12 @@ class Coordinator:
                 self._news = notice
                 if not self._heeded:
                     self._agreement.want(Task.HEED_NOTICE)
-            self.countdown.notice(deadline)
+            self.countdown.notice(notice.received, left)
 
     def _should_open(self) -> bool:
         agreement = self._agreement
-        wanted = agreement.needs_round or self._news is not None
+        tuning = self._proposed_hold_every != self.hold_every and self._group.rank == 0
+        wanted = agreement.needs_round or self._news is not None or tuning
         return wanted and not agreement.reported and self._opened < agreement.round
 
     def _open_round(self) -> None:
@@ -143,20 +153,22 @@ class Coordinator:
                 news, self._news = self._news, None
                 asked = time.monotonic()
                 # Seconds, not a time: clocks differ between hosts.
-                notice = news and [self.seconds_left, self._group.rank, news.source]
-            mine = [report.passed, report.task, notice]
-            target, task, notice = self._group.exchange("round", mine, _decide_round)
+                # A deadline that has passed is one of no grace period, or as good as that.
+                notice = news and [max(self.seconds_left, 0.0), self._group.rank, news.source]
+            mine = [report.passed, report.task, notice, self._proposed_hold_every]
+            target, task, notice, hold_every = self._group.exchange("round", mine, _decide_round)
             if notice:
                 self._announce(*notice)
             with self._changed:
                 self._agreement.accept(Order(target, Task(task)))
+                self.hold_every = hold_every
                 if notice:
                     self._heeded = True
-                    self.countdown.notice(asked + notice[0])
+                    self.countdown.notice(asked, notice[0])
                 self._changed.notify_all()
 
     def _announce(self, seconds_left: float, rank: int, source: str) -> None:
-        left = round(max(seconds_left, 0.0), 2)
+        left = round(seconds_left, 2)
         grace = f"{left:.1f} s of grace left" if left else "no grace period"
         log.info("Notice received (%s on worker %d); %s.", source, rank, grace)
         self.journal.record("notice", source=source, worker=rank, seconds_left=left)
@@ -170,6 +182,6 @@ class Coordinator:
 
 
 def _decide_round(reports: list[Any]) -> list[Any]:
-    order = decide([Report(passed, Task(task)) for passed, task, _ in reports])
-    notice = min((notice for _, _, notice in reports if notice), default=None)
-    return [order.target, order.task, notice]
+    order = decide([Report(passed, Task(task)) for passed, task, *_ in reports])
+    notice = min((notice for _, _, notice, _ in reports if notice), default=None)
+    return [order.target, order.task, notice, reports[0][3]]

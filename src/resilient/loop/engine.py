@@ -1,5 +1,6 @@
 """What happens at the boundaries between steps, whoever reports them."""
 
+import concurrent.futures
 import contextlib
 import sys
 import threading
@@ -14,13 +15,17 @@ from resilient.journal import Journal
 from resilient.log import log
 from resilient.loop.alarm import Alarm, Failure
 from resilient.loop.coordinator import Coordinator
-from resilient.loop.group import Abandoned, Group, LocalService, Service
+from resilient.loop.group import WAIT_SECONDS, Abandoned, Group, LocalService, Service
 from resilient.loop.options import Options
+from resilient.loop.watchdog import Watchdog, all_stacks
 from resilient.notices import signals
 from resilient.protocol.agreement import Task
 from resilient.protocol.countdown import Countdown
 from resilient.runtime import private
 
+_BROKEN_PIPES = EOFError, ConnectionError, concurrent.futures.BrokenExecutor
+_SIGNAL_SECONDS = 1.0  # how much later than our subprocesses we may be signalled
+_UNWIND_SECONDS = 3.0
 _ECHO_SECONDS = 2.0  # how long a failed collective waits to learn why from the worker that knows
 
 
@@ -54,10 +59,11 @@ class Keeper(Protocol):
 class Engine:
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.group = Group(_service())
+        self.group = Group(_service(), max(WAIT_SECONDS, options.stall_timeout or 0))
         self.alarm = Alarm(self.group, self._settle)
         self.journal = Journal()
-        self._coordinator = Coordinator(self.group, self.alarm, options)
+        self.coordinator = Coordinator(self.group, self.alarm, options)
+        self._watchdog = Watchdog(self.alarm, self.coordinator, options, self.group.size)
         self._keeper: Keeper
         self._trained = False
         self._left_boundary = 0.0
@@ -74,7 +80,8 @@ class Engine:
         with self.guard():
             self.journal = keeper.open()
             self.journal.record("start", workers=self.group.size)
-            self._coordinator.start(self.journal)
+            self.coordinator.start(self.journal)
+            self.alarm.spawn("watchdog", self._watchdog.watch)
             keeper.restore()
 
     @property
@@ -82,7 +89,7 @@ class Engine:
         return self._closed
 
     def request_save(self) -> None:
-        self._coordinator.want(Task.SAVE)
+        self.coordinator.want(Task.SAVE)
 
     def boundary(self, step: int, *, last: bool = False) -> None:
         """Does what is due with `step` steps done, which may be to raise `Preempted`.
@@ -101,9 +108,10 @@ class Engine:
         self.boundary(self._keeper.step)
 
     def _boundary(self, step: int, last: bool) -> None:
-        keeper, coordinator = self._keeper, self._coordinator
+        keeper, coordinator = self._keeper, self.coordinator
         if self.alarm.ended.is_set():
             raise Abandoned
+        self._watchdog.at_boundary()
         before = keeper.step
         if step > before and not self._trained:  # Its time is mostly that of tracing.
             self._trained = True
@@ -131,6 +139,7 @@ class Engine:
         if last:
             keeper.wait()
         self._left_boundary = time.monotonic()
+        self._watchdog.away(in_step=not last)
 
     def _time_to_stop(self, step: int, kind: str) -> bool:
         """Heeds a notice: saves, with training going on meanwhile if all know there is time."""
@@ -149,7 +158,7 @@ class Engine:
         return not self._all_say(Countdown.can_train_on)
 
     def _all_say(self, question: Callable[[Countdown, float], bool]) -> bool:
-        with self._coordinator.locked_countdown() as countdown:
+        with self.coordinator.locked_countdown() as countdown:
             answer = question(countdown, time.monotonic())
         return self._all(answer)
 
@@ -159,19 +168,20 @@ class Engine:
     def begin_step(self, step: int) -> None:
         if self._stop_deferred:
             self._stop()
+        self._watchdog.away(in_step=True)
         hooks.observer.reached("step", step)
 
     def began_save(self) -> None:
-        with self._coordinator.locked_countdown() as countdown:
+        with self.coordinator.locked_countdown() as countdown:
             countdown.began_save(time.monotonic())
 
     def expect_saves_of(self, seconds: float) -> None:
-        with self._coordinator.locked_countdown() as countdown:
+        with self.coordinator.locked_countdown() as countdown:
             countdown.measured_save(seconds)
 
     def saved(self, step: int, kind: str, seconds: float, **more: Any) -> None:
         self.expect_saves_of(seconds)
-        left = self._coordinator.seconds_left
+        left = self.coordinator.seconds_left
         grace = f"; {left:.1f} s of grace left" if 0 < left < float("inf") else ""
         log.info("Saved step %d in %.2f s%s.", step, seconds, grace)
         self.journal.record("save", step=step, kind=kind, seconds=round(seconds, 3), **more)
@@ -218,7 +228,7 @@ class Engine:
             return
         if error is None:
             self._leave("finished", 0)
-            self._coordinator.pass_on_notice()
+            self.coordinator.pass_on_notice()
             return
         alarm = self.alarm
         if private.comes_from_a_peer(error):
@@ -227,9 +237,22 @@ class Engine:
             alarm.raise_for(PeerLostError(f"a collective failed: {error!s:.300}"))
         elif _is_departure(error):
             alarm.raise_for(PeerLostError(f"worker {self.group.rank} left by {error!r}"))
+        elif self._input_died_of_the_notice(error):
+            alarm.raise_for(PeerLostError(f"the notice also ended a subprocess ({error!r:.200})"))
         else:
             alarm.raise_for(error)
         self._fail(error)
+
+    def _input_died_of_the_notice(self, error: BaseException) -> bool:
+        """Schedulers signal every process of a job. If it was a bug, it will come again."""
+        if self.alarm.ended.is_set() or isinstance(error, ResilientError):
+            return False
+        if not (isinstance(error, _BROKEN_PIPES) or self._watchdog.a_child_has_ended()):
+            return False
+        limit = time.monotonic() + _SIGNAL_SECONDS
+        while not self.coordinator.noticed and time.monotonic() < limit:
+            time.sleep(0.01)
+        return self.coordinator.noticed
 
     def _stop(self) -> NoReturn:
         code = self.options.exit_code
@@ -238,6 +261,7 @@ class Engine:
         raise Preempted(code)
 
     def _leave(self, reason: str, code: int) -> None:
+        self._watchdog.at_boundary()
         with self.guard():
             hooks.observer.reached("exit", self._keeper.step)
             self._keeper.wait()
@@ -261,27 +285,30 @@ class Engine:
             raise cause from cause.__cause__
         raise WorkerError(f"Worker {failure.rank} failed: {failure.message}") from cause
 
-    def _settle(self, failure: Failure) -> int:
+    def _settle(self, failure: Failure) -> tuple[int, float]:
         """Runs on a background thread, once, after a failure."""
+        code = self.options.exit_code if failure.restart else 1
+        if failure.stalled:
+            log.warning("The stacks of this worker's threads:%s", all_stacks())
         if failure.restart:
             log.warning("Training can't go on: %s.", failure.message)
-            self._keeper.rescue()
+            try:
+                self._keeper.rescue()
+            except Exception as error:  # The last checkpoint is still good for a restart.
+                log.error("The held state could not be saved: %s", error)
         else:
             log.error("Stopping, since worker %d failed: %s", failure.rank, failure.message)
-        code = self.options.exit_code if failure.restart else 1
+        reason, message = "lost" if failure.restart else "error", failure.message[:500]
         self.journal.record(
-            "exit",
-            step=self._keeper.step,
-            reason="lost" if failure.restart else "error",
-            code=code,
-            message=failure.message[:500],
+            "exit", step=self._keeper.step, reason=reason, code=code, message=message
         )
-        return code
+        left = self.coordinator.countdown.until_killed(time.monotonic())
+        return code, max(min(_UNWIND_SECONDS, left - 0.7), 0.3)
 
     def _disband(self) -> None:
         self._closed = True
         self._keeper.close()
-        self.alarm.disband(self._coordinator.wake)
+        self.alarm.disband(self.coordinator.wake)
         signals.unwatch()
 
 

@@ -8,16 +8,19 @@ from typing import Any
 
 from resilient import journal
 from resilient.journal import Journal
-from resilient.log import log
+from resilient.log import listing, log
 from resilient.loop import restoring, saving
 from resilient.loop.engine import Engine
 from resilient.loop.group import Abandoned
 from resilient.loop.history import History
+from resilient.loop.holding import Holder
+from resilient.loop.rescue import Rescue
 from resilient.protocol.cadence import save_interval
 from resilient.runtime.state import State
 from resilient.store import directory as run_directory
-from resilient.store.arrays import Snapshot
+from resilient.store.arrays import Role, Snapshot
 from resilient.store.attempt import Attempt
+from resilient.store.manifest import Manifest
 
 Position = dict[str, Any]
 
@@ -46,8 +49,11 @@ class RunKeeper:
         self._state: State | None = None
         self._attempt: Attempt | None = None
         self._first_step = 0
+        self._save_early = True
         self._saved: tuple[int, Position] | None = None  # the newest save, finished or not
         self._writer: threading.Thread | None = None
+        self._holder = Holder(engine.coordinator, engine.options.rescue, engine.group.rank == 0)
+        self._drifting: set[str] = set()  # what differed between workers when last compared
         self._history = History()
         self._opened = self._last_save = time.monotonic()
 
@@ -74,30 +80,44 @@ class RunKeeper:
     def restore(self) -> None:
         assert self._state
         start = time.monotonic()
-        snapshot = restoring.newest_usable(self._engine.group, self._directory)
-        self._prepare(snapshot.notes["position"] if snapshot else None)
-        if snapshot is None:
+        found = restoring.newest_usable(self._engine.group, self._directory)
+        self._prepare(found[0].notes["position"] if found else None)
+        if found is None:
+            if self._history.save_seconds:
+                log.warning("Starting from scratch: the checkpoints in the journal are all gone.")
             return
-        self._state.restore(snapshot)
+        snapshot, manifest = found
+        self._drifting = manifest.drifting
+        _warn_of_stand_ins(manifest)
+        # A rescue saves only a stream's position. Its last saved iterator shortens the way there.
+        streams = self._state.streams() if manifest.kind == "rescue" else []
+        self._save_early = bool(streams) or manifest.workers != self._engine.group.size
+        self._state.restore(
+            snapshot, restoring.head_start(self._engine.group, self._directory, streams)
+        )
         self.step = self._first_step = snapshot.step
         self.restored = snapshot.notes["position"]
         self._saved = snapshot.step, snapshot.notes["position"]
         seconds = round(time.monotonic() - start, 3)
         log.info("Resumed from step %d (read in %.2f s).", self.step, seconds)
         self._engine.journal.record("restore", step=self.step, seconds=seconds)
+        del found, snapshot
         for _ in self._state.catch_up():
             self._engine.pause()
 
     def at_boundary(self, step: int) -> bool:
-        after_first = self.step == self._first_step < step
-        self.step = step
+        before, self.step = self.step, step
+        after_first = before == self._first_step < step
         if after_first and self._state:
             self._state.warn_of_unsaved_input()
-            self._snapshot()  # The first step makes variables, which may be ones we can't restore.
+            if not self._engine.options.rescue:
+                self._light_snapshot()  # The first step makes variables that we may have to refuse.
+        if step > before:
+            self._holder.after_step(self._light_snapshot, saving=self.busy)
         if self._engine.group.rank == 0 and self._save_is_due():
             self._engine.request_save()
         # An early save shows that saving works, what it costs, and what differs between workers.
-        return after_first and self._first_step == 0
+        return after_first and self._save_early
 
     def _save_is_due(self) -> bool:
         now, history = time.monotonic(), self._history
@@ -113,7 +133,7 @@ class RunKeeper:
         self.wait()
         start = time.monotonic()
         self._engine.began_save()
-        snapshot = self._snapshot()
+        snapshot = self._holder.take(self._snapshot)
         self._saved = self.step, snapshot.notes["position"]
         self._writer = self._engine.alarm.spawn("save", self._write, snapshot, kind, start)
 
@@ -131,7 +151,19 @@ class RunKeeper:
         self._pinned = None
 
     def rescue(self) -> None:
-        pass
+        engine, held, attempt = self._engine, self._holder.held, self._attempt
+        if attempt is None:
+            return
+        start, group = time.monotonic(), engine.group
+        engine.journal.writes &= attempt.is_current
+        rescue = held and Rescue(attempt, held, self._drifting, group.rank, group.size)
+        if rescue and (manifest := rescue.run(group.limit)):
+            engine.journal.writes = True
+            engine.saved(manifest.step, "rescue", time.monotonic() - start, bytes=manifest.size)
+            _warn_of_stand_ins(manifest)
+            if held and not held.common:  # or the checkpoint with their iterators might go
+                self._prune()
+        attempt.release()  # The leader may be unable to.
 
     def close(self) -> None:
         if self._state:
@@ -139,20 +171,47 @@ class RunKeeper:
         if self._attempt and self._engine.group.rank == 0:
             self._attempt.release()
 
-    def _snapshot(self) -> Snapshot:
+    def _light_snapshot(self) -> Snapshot:
+        return self._snapshot(light=True)
+
+    def _snapshot(self, *, light: bool = False) -> Snapshot:
         assert self._state
-        snapshot = self._pinned or self._state.snapshot(self.step)
-        return Snapshot(self.step, snapshot.arrays, snapshot.notes | {"position": self._position()})
+        snapshot = self._pinned or self._state.snapshot(self.step, light=light)
+        notes = snapshot.notes | {"position": self._position()}
+        return Snapshot(self.step, snapshot.arrays, notes, snapshot.common)
 
     def _write(self, snapshot: Snapshot, kind: str, start: float) -> None:
         assert self._attempt
         engine = self._engine
-        saving.save(engine.group, self._attempt, snapshot, kind)
+        own = saving.save(engine.group, self._attempt, snapshot, kind)
+        arrays = snapshot.arrays
+        if diverged := [n for n in own if n in arrays and arrays[n].role is Role.TRAINABLE]:
+            log.warning(
+                "THE WORKERS HAVE DIVERGED: these trainable variables differ between them at step "
+                "%d, so their gradients aren't being synchronized. Sum them with all_reduce, or "
+                "use an optimizer that does.%s",
+                snapshot.step,
+                listing(diverged),
+            )
+        self._drifting |= set(own)
         self._last_save = time.monotonic()
         self._history = self._history._replace(save_seconds=self._last_save - start)
         engine.saved(snapshot.step, kind, self._last_save - start, bytes=snapshot.size)
         if engine.group.rank == 0:
-            try:
-                run_directory.prune(self._directory, engine.options.keep)
-            except OSError as error:
-                log.warning("Could not remove an old checkpoint: %s", error)
+            self._prune()
+
+    def _prune(self) -> None:
+        try:
+            run_directory.prune(self._directory, self._engine.options.keep)
+        except OSError as error:
+            log.warning("Could not remove an old checkpoint: %s", error)
+
+
+def _warn_of_stand_ins(manifest: Manifest) -> None:
+    lines = ["{name} of worker {worker}, from {source}".format(**e) for e in manifest.approximate]
+    if lines:
+        log.warning(
+            "These values of step %d were lost with their worker, and are approximate:%s",
+            manifest.step,
+            listing(lines, len(lines) if len(lines) < 200 else 20),
+        )

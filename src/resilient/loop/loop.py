@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from resilient.errors import RESTART_CODE, CheckpointError, ConfigError
 from resilient.log import log
@@ -31,6 +31,9 @@ class Loop:
             run's history of failures.
         keep: How many checkpoints to keep.
         exit_code: The code that asks for a restart.
+        stall_timeout: The seconds after which a step counts as hung, or None for no limit.
+        rescue: Whether to hold a recent copy of the state, to be saved when a worker is lost or a
+            step hangs. It is refreshed as often as 1% of the time allows, or at "every_step".
         notices: Sources of notices besides SIGTERM: functions that give None or False while all
             is well, and then the seconds left, or True if they don't know.
     """
@@ -45,6 +48,8 @@ class Loop:
         save_every_seconds: float | None = None,
         keep: int = 3,
         exit_code: int = RESTART_CODE,
+        stall_timeout: float | None = 1800.0,
+        rescue: bool | Literal["every_step"] = True,
         notices: Sequence[Source] = (),
     ) -> None:
         self._options = Options(
@@ -53,6 +58,8 @@ class Loop:
             save_every_seconds=save_every_seconds,
             keep=keep,
             exit_code=exit_code,
+            stall_timeout=stall_timeout,
+            rescue=rescue,
             notices=notices,
         )
         self._directory = resolve(directory)

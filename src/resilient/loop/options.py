@@ -4,7 +4,7 @@ import math
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from resilient.errors import RESTART_CODE, ConfigError
 from resilient.notices.polling import Source
@@ -19,6 +19,8 @@ class Options:
     save_every_seconds: float | None = None
     keep: int = 3
     exit_code: int = RESTART_CODE
+    stall_timeout: float | None = 1800.0
+    rescue: bool | Literal["every_step"] = True
     notices: Sequence[Source] = ()
 
     def __post_init__(self) -> None:
@@ -29,6 +31,10 @@ class Options:
         )
         seconds = self.save_every_seconds
         self._check("save_every_seconds", "above 0", seconds is None or is_number(seconds, 1e-9))
+        stall, rescue = self.stall_timeout, self.rescue
+        self._check("stall_timeout", "above 0, or None", stall is None or is_number(stall, 1e-9))
+        valid = isinstance(rescue, bool) or rescue == "every_step"
+        self._check("rescue", 'True, False or "every_step"', valid)
         self._check("keep", "a whole number above 0", is_count(self.keep, 1))
         self._check(
             "exit_code",

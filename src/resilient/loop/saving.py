@@ -1,6 +1,6 @@
 """Writing one checkpoint, with all workers taking part."""
 
-import shutil
+import re
 import time
 from typing import Any
 
@@ -35,12 +35,17 @@ def save(group: Group, attempt: Attempt, snapshot: Snapshot, kind: str) -> list[
         hooks.observer.reached("written", step)
         group.exchange("save", [[vars(entry) for entry in share.entries], written], commit)
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
-        shutil.rmtree(draft, ignore_errors=True)
         raise CheckpointError(
-            f"Step {step} could not be saved in {attempt.directory}: {error!s:.300}\nEarlier "
+            f"Step {step} could not be saved in {attempt.directory}: {_cause(error)}\nEarlier "
             "checkpoints are whole. Free some space or mend the file system, then start again."
         ) from error
     return own
+
+
+def _cause(error: Exception) -> str:
+    """TensorStore buries the system's message among paths and source lines."""
+    found = re.search(r"OS error \d+: \w+ ([^\]]+)", str(error))
+    return found[1] if found else f"{error!s:.500}"
 
 
 def _plan(workers: list[Any]) -> list[str]:

@@ -6,6 +6,8 @@ from collections import deque
 # A process can't time its own exit, so this is an allowance: an interpreter that holds TensorFlow
 # takes about 1 s.
 EXIT_SECONDS = 2.0
+# With no grace period we aren't told when the kill comes. Most schedulers allow 30 s.
+_ASSUMED_GRACE = 20.0
 _SAVE_MARGIN = 1.25
 
 
@@ -13,16 +15,19 @@ class Countdown:
     def __init__(self) -> None:
         self.deadline = math.inf
         self.expired = False
+        self._killed_at = math.inf
         # Long enough to span the waits of workers that only meet every few steps.
         self._steps: deque[float] = deque(maxlen=64)
         self._saves: deque[float] = deque(maxlen=3)
         self._saving_since = math.inf
 
-    def notice(self, deadline: float) -> bool:
-        """Takes a deadline, and tells whether it is earlier than the one known."""
-        earlier = deadline < self.deadline
-        self.deadline = min(self.deadline, deadline)
-        return earlier
+    def notice(self, now: float, seconds_left: float) -> None:
+        """Takes a notice, where 0 means that no grace period is known. Only earlier ones count."""
+        self.deadline = min(self.deadline, now + seconds_left)
+        self._killed_at = min(self._killed_at, now + (seconds_left or _ASSUMED_GRACE))
+
+    def until_killed(self, now: float) -> float:
+        return self._killed_at - now
 
     def measured_step(self, seconds: float) -> None:
         self._steps.append(seconds)
@@ -58,3 +63,13 @@ class Countdown:
     def can_save_in_background(self, now: float) -> bool:
         """Whether a save begun now is known to end before the last one is due."""
         return bool(self._saves) and self.can_train_on(now)
+
+    def must_rescue(self, now: float, in_step_for: float, workers: int) -> bool:
+        """Whether to give up on the step under way, while one worker can still write everything."""
+        left = self.until_killed(now) - EXIT_SECONDS
+        step = max(self._steps, default=0.0)
+        # A step of the usual length ends in time, as the reserve allows for it, unless the notice
+        # came too late for that.
+        hopeless = step - in_step_for > self.until_killed(now) - self.save_seconds(now)
+        overdue = in_step_for > max(2 * step, 0.5) or (hopeless and in_step_for > 0)
+        return overdue and left < workers * self.save_seconds(now)

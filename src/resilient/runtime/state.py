@@ -42,7 +42,8 @@ class State:
     def _find(self) -> Found:
         return walk(self._entries)
 
-    def snapshot(self, step: int) -> Snapshot:
+    def snapshot(self, step: int, *, light: bool = False) -> Snapshot:
+        """A `light` one has only the positions of streams, and not their iterators."""
         found = self._find()
         if missed := sorted(self._waiting.keys() & found.variables.keys()):
             raise CheckpointError(
@@ -60,7 +61,10 @@ class State:
                 copies = copies[:1]
             for index, copy in enumerate(copies):
                 arrays[_copy_name(name, index)] = Array.of(private.read(copy), role)
+        common = {n: Array.of_object(s.position()) for n, s in found.objects.items() if s.position}
         for name, stateful in found.objects.items():
+            if light and name in common:
+                continue
             try:
                 arrays[name] = Array.of_object(
                     stateful.get(), Role.MIRRORED if stateful.mirrored else Role.LOCAL
@@ -70,10 +74,16 @@ class State:
                     f"The state of {name!r} can't be saved: {error}. It may hold numbers, strings, "
                     "bytes, None and NumPy arrays, in lists, tuples and dicts."
                 ) from error
-        return Snapshot(step, arrays, {"late": notes})
+        return Snapshot(step, arrays, {"late": notes}, common)
 
-    def restore(self, snapshot: Snapshot) -> None:
-        """Sets all of the state, or, if names or shapes differ, none of it."""
+    def streams(self) -> list[str]:
+        return [name for name, stateful in self._find().objects.items() if stateful.position]
+
+    def restore(self, snapshot: Snapshot, head_start: Mapping[str, Array]) -> None:
+        """Sets all of the state, or, if names or shapes differ, none of it.
+
+        A stream is first set to its older state in `head_start`, and skips on from there.
+        """
         arrays, description = snapshot.arrays, snapshot.notes["late"]
         with strategy.current().scope():
             late.build(self._find, description)
@@ -93,6 +103,8 @@ class State:
         for name, variable in found.variables.items():
             _assign(name, variable, arrays)
         for name, stateful in found.objects.items():
+            if name in head_start:
+                stateful.set(head_start[name].value())
             stateful.set(arrays[name].value())
         self._waiting = {name: arrays[name] for name in sorted(waiting)}
         if waiting and not self._attachments:

@@ -37,6 +37,7 @@ class Stateful(NamedTuple):
     set: Callable[[Any], None]
     # Ours only: after `set`, yields after each piece of the work of getting back to its place.
     catch_up: Callable[[], Iterable[object]] = tuple
+    position: Callable[[], Any] | None = None  # a stream's cheap state, equal on all workers
     mirrored: bool = False  # ours too: whether one worker's state may stand for another's
 
 
@@ -213,6 +214,7 @@ def _stateful(item: Any) -> Stateful:
             item.get_state,
             item.set_state,
             getattr(item, "_catch_up", tuple),
+            getattr(item, "_position_state", None),
             getattr(item, "_mirrored", False),
         )
     return Stateful(lambda: private.serialize(item), lambda s: private.deserialize(item, s))

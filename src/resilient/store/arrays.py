@@ -66,6 +66,8 @@ class Snapshot:
     step: int
     arrays: dict[str, Array]
     notes: dict[str, Any]
+    # For inputs: just their position, which all workers share. A rescue saves these instead.
+    common: dict[str, Array] = dataclasses.field(default_factory=dict)
 
     @property
     def size(self) -> int:

@@ -6,14 +6,10 @@ straggler's rename either came before that look or fails.
 """
 
 import contextlib
-import fcntl
-import json
 import os
 import re
 import secrets
 import shutil
-import socket
-import threading
 import time
 from pathlib import Path
 
@@ -22,11 +18,10 @@ from resilient.errors import CheckpointError, ConfigError
 from resilient.store import directory as run_directory
 from resilient.store import files
 from resilient.store import manifest as manifests
+from resilient.store.lease import Lease
 from resilient.store.manifest import Manifest
 
 _WORK = ".attempts"
-_BEAT_SECONDS = 0.5
-_SILENCE_SECONDS = 5.0  # A holder that is silent for this long is dead, frozen or cut off.
 VISIBLE_SECONDS = 10.0  # how long a file may take to show on another host
 
 
@@ -36,7 +31,7 @@ class Attempt:
         self.number = number
         self.token = token
         self.folder = directory / _WORK / str(number)
-        self._released = threading.Event()
+        self._lease = Lease(self.folder)
 
     @classmethod
     def begin(cls, directory: Path, after: int = 0) -> "Attempt":
@@ -44,14 +39,11 @@ class Attempt:
         try:
             (directory / _WORK).mkdir(parents=True, exist_ok=True)
             older = _numbers(directory)
-            if older and _is_live(directory / _WORK / str(older[-1])):
+            if older and Lease(directory / _WORK / str(older[-1])).is_live():
                 raise _in_use(directory)
             attempt = cls(directory, max([after, *older]) + 1, secrets.token_hex(8))
-            try:
-                attempt.folder.mkdir()
-            except FileExistsError:
-                raise _in_use(directory) from None
-            attempt._hold()
+            if not attempt._lease.take(attempt.token):
+                raise _in_use(directory)
             attempt._remove_older()
             files.sync(directory.parent)
         except OSError as error:
@@ -61,7 +53,7 @@ class Attempt:
     def join(self, rank: int) -> None:
         """Checks that this worker sees the leader's directory, and can write to it."""
         limit = time.monotonic() + VISIBLE_SECONDS
-        while _owner(self.folder).get("token") != self.token:
+        while self._lease.owner().get("token") != self.token:
             if time.monotonic() > limit:
                 raise ConfigError(
                     f"Worker {rank} does not see the leader's files in {self.directory}, so the "
@@ -90,37 +82,22 @@ class Attempt:
         hooks.observer.reached("committed", manifest.step)
 
     def release(self) -> None:
-        """Lets the next attempt start at once."""
-        self._released.set()
-        with contextlib.suppress(OSError):
-            (self.folder / "released").touch()
+        """Lets the next attempt start at once, and frees the space of unfinished saves."""
+        self._lease.release()
+        for draft in self.folder.glob("step-*"):
+            shutil.rmtree(draft, ignore_errors=True)
 
     @property
-    def superseded(self) -> bool:
-        return max(_numbers(self.directory), default=0) > self.number
+    def is_current(self) -> bool:
+        newest = max(_numbers(self.directory), default=0)
+        return newest == self.number and self._lease.owner().get("token") == self.token
 
     def _check_newest(self) -> None:
-        if self.superseded:
+        if not self.is_current:
             raise CheckpointError(
-                f"A newer attempt has taken over {self.directory}, so this one saves nothing."
+                f"A newer attempt has taken over {self.directory}, or it was moved or removed, so "
+                "this one saves nothing."
             )
-
-    def _hold(self) -> None:
-        beat = os.open(self.folder / "beat", os.O_WRONLY | os.O_CREAT, 0o666)
-        try:
-            fcntl.flock(beat, fcntl.LOCK_EX)
-            host = socket.gethostname()
-        except OSError:  # Not every cluster file system has locks. The beat does without.
-            host = None
-        files.write(self.folder / "owner", json.dumps({"token": self.token, "host": host}).encode())
-        threading.Thread(target=self._beat, args=[beat], name="resilient-beat", daemon=True).start()
-
-    def _beat(self, descriptor: int) -> None:
-        while not self._released.wait(_BEAT_SECONDS):
-            # Opened anew each time, since NFS only promises to show a write once it is closed.
-            with contextlib.suppress(OSError), open(self.folder / "beat", "r+b") as file:
-                file.write(secrets.token_bytes(8))
-        os.close(descriptor)
 
     def _remove_older(self) -> None:
         work = self.folder.parent
@@ -135,41 +112,6 @@ def _numbers(directory: Path) -> list[int]:
     with contextlib.suppress(FileNotFoundError):
         return sorted(int(n) for n in os.listdir(directory / _WORK) if re.fullmatch("[0-9]+", n))
     return []
-
-
-def _owner(folder: Path) -> dict[str, str]:
-    try:
-        return dict(json.loads((folder / "owner").read_bytes()))
-    except (OSError, ValueError, TypeError):
-        return {}
-
-
-def _known_dead(folder: Path) -> bool:
-    if (folder / "released").exists():
-        return True
-    try:
-        with open(folder / "beat", "rb") as file:
-            # Locks may be local to a host, so a free one proves something only on the holder's.
-            if _owner(folder).get("host") != socket.gethostname():
-                return False
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except FileNotFoundError:
-        return True
-    except OSError:
-        return False
-    return True
-
-
-def _is_live(folder: Path) -> bool:
-    """Watches for a beat, which needs no agreement between clocks."""
-    seen = set()
-    limit = time.monotonic() + _SILENCE_SECONDS
-    while not _known_dead(folder) and time.monotonic() < limit:
-        seen.add((folder / "beat").read_bytes())
-        if len(seen) > 1:
-            return True
-        time.sleep(0.05)
-    return False
 
 
 def _in_use(directory: Path) -> ConfigError:

@@ -24,9 +24,16 @@ class Share:
     entries: list[Entry] = field(default_factory=list)  # with this part's pieces only
 
 
-def share(arrays: Mapping[str, Array], own: Collection[str], rank: int, workers: int) -> Share:
+def share(
+    arrays: Mapping[str, Array],
+    own: Collection[str],
+    rank: int,
+    workers: int,
+    *,
+    part: int | None = None,
+) -> Share:
     """Worker `rank`'s share: its `own` arrays, and an equal stretch of the bytes of the rest."""
-    builder = _Builder(f"part-{rank}")
+    builder = _Builder(f"part-{rank if part is None else part}")
     common = sorted(name for name in arrays if name not in own)
     total = sum(arrays[name].data.size for name in common)
     low, high = total * rank // workers, total * (rank + 1) // workers

@@ -39,14 +39,12 @@ def load(
                 raise CheckpointError(
                     f"{checkpoint.path} has workers 0 to {manifest.workers - 1}, not {worker!r}."
                 )
-            entries = [entry for entry in manifest.arrays if entry.worker in (None, worker)]
-            arrays = read_arrays(checkpoint.path, manifest, entries)
+            arrays = read_arrays(checkpoint.path, manifest, manifest.entries_of(worker))
         except DamagedCheckpointError as error:
             log.warning("Passing over %s: %s", checkpoint.path, error)
             problems.append(f"{checkpoint.path.name}: {error}")
             continue
-        pairs = zip(entries, arrays, strict=True)
-        return dict(leaf for entry, array in pairs for leaf in _leaves(entry.name, array.value()))
+        return dict(leaf for name, array in arrays.items() for leaf in _leaves(name, array.value()))
     if problems:
         raise CheckpointError(f"No usable checkpoint in {path}:{listing(problems)}")
     if found:
@@ -63,7 +61,7 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, np.ndarray]]:
         yield name, np.asarray(value)
 
 
-def read_arrays(folder: Path, manifest: Manifest, entries: Sequence[Entry]) -> list[Array]:
+def read_arrays(folder: Path, manifest: Manifest, entries: Sequence[Entry]) -> dict[str, Array]:
     """Reads `entries` of the checkpoint in `folder`, or raises `DamagedCheckpointError`."""
     _verify_files(folder, manifest)
     needed: dict[str, set[str]] = {}
@@ -78,7 +76,7 @@ def read_arrays(folder: Path, manifest: Manifest, entries: Sequence[Entry]) -> l
             raise  # These say nothing about the checkpoint.
         except Exception as error:  # Orbax and TensorStore have no error type for bad files.
             raise DamagedCheckpointError(f"{part} can't be read ({error!s:.200})") from error
-    return [_assemble(entry, blocks) for entry in entries]
+    return {entry.name: _assemble(entry, blocks) for entry in entries}
 
 
 def _verify_files(folder: Path, manifest: Manifest) -> None:

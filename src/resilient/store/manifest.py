@@ -35,7 +35,7 @@ class Entry:
     role: str
     checksum: str
     pieces: tuple[Piece, ...]
-    worker: int | None = None  # whose value it is; None where all workers have the same
+    worker: int | None = None  # whose value it is; None for all that have none of their own
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Entry":
@@ -56,6 +56,18 @@ class Manifest:
     arrays: list[Entry]
     files: dict[str, int]  # every file of every part, with its size
     notes: dict[str, Any] = field(default_factory=dict)  # what a resume needs besides arrays
+    approximate: list[dict[str, Any]] = field(default_factory=list)  # stand-ins for lost values
+
+    def entries_of(self, worker: int) -> list[Entry]:
+        """The common arrays, with a worker's own in place of any of the same name."""
+        common = {entry.name: entry for entry in self.arrays if entry.worker is None}
+        return list((common | {e.name: e for e in self.arrays if e.worker == worker}).values())
+
+    @property
+    def drifting(self) -> set[str]:
+        """The names whose values differ between workers."""
+        own = {entry.name for entry in self.arrays if entry.worker is not None}
+        return own | {each["name"] for each in self.approximate}
 
     @property
     def size(self) -> int:
@@ -106,6 +118,8 @@ def _check(manifest: Manifest) -> None:
             numbers += [piece.offset, piece.size]
             if not PART_NAME.fullmatch(piece.part) or not _BLOCK_NAME.fullmatch(piece.block):
                 raise ValueError(f"{entry.name} is outside the checkpoint")
+    if not isinstance(manifest.notes, dict) or manifest.workers > 1 << 20:
+        raise ValueError("a field is out of range")
     if not all(type(number) is int and number >= 0 for number in numbers):
         raise ValueError("a size is not a whole number")
     # Parts aren't compressed, and the reader holds these sizes against the disk.

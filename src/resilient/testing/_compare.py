@@ -35,13 +35,11 @@ def final_state(directory: str | os.PathLike[str]) -> tuple[int, dict[Key, Array
     if not found:
         raise CheckpointError(f"{directory} holds no checkpoint. Does the script use resilient?")
     manifest = found[0].manifest()
-    arrays = read_arrays(found[0].path, manifest, manifest.arrays)
-    return manifest.step, {
-        (entry.name, rank): array
-        for entry, array in zip(manifest.arrays, arrays, strict=True)
-        for rank in range(manifest.workers)
-        if entry.worker in (None, rank)
-    }
+    arrays = {}
+    for rank in range(manifest.workers):
+        read = read_arrays(found[0].path, manifest, manifest.entries_of(rank))
+        arrays |= {(name, rank): array for name, array in read.items()}
+    return manifest.step, arrays
 
 
 def assert_resumes(

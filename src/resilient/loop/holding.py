@@ -1,0 +1,53 @@
+"""The copy of the state that a rescue would write, and when to refresh it."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+
+from resilient.loop.coordinator import Coordinator
+from resilient.protocol.cadence import hold_interval
+from resilient.store.arrays import Snapshot
+
+_REVIEW_SECONDS = 0.25
+
+
+class Holder:
+    """All workers refresh at the same steps, so that survivors' copies fit together."""
+
+    def __init__(self, coordinator: Coordinator, mode: bool | str, leader: bool) -> None:
+        self.held: Snapshot | None = None
+        self._coordinator = coordinator
+        self._enabled, self._forced = bool(mode), mode == "every_step"
+        self._decides = leader and mode is True
+        self._passes = 0
+        self._costs: deque[float] = deque(maxlen=5)
+        self._reviewed = 0, 0.0  # passes, time
+
+    def after_step(self, snapshot: Callable[[], Snapshot], *, saving: bool) -> None:
+        self._passes += 1
+        if not self._enabled:
+            return
+        # A save under way has the held copy, and a fresher one would be a second.
+        if self._forced or (self._passes % self._coordinator.hold_every == 0 and not saving):
+            self.take(snapshot)
+        if self._decides:
+            self._review()
+
+    def take(self, snapshot: Callable[[], Snapshot]) -> Snapshot:
+        start = time.thread_time()
+        taken = snapshot()
+        self._costs.append(time.thread_time() - start)
+        if self._enabled:
+            self.held = taken
+        return taken
+
+    def _review(self) -> None:
+        now, (passes, then) = time.monotonic(), self._reviewed
+        if passes > 1 and now < then + _REVIEW_SECONDS:
+            return
+        self._reviewed = self._passes, now
+        if passes and self.held:
+            step_seconds = (now - then) / (self._passes - passes)
+            current = self._coordinator.hold_every
+            every = hold_interval(min(self._costs), self.held.size, step_seconds, current)
+            self._coordinator.propose_hold_every(every)

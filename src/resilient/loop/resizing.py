@@ -1,0 +1,39 @@
+"""What becomes of each worker's own values when the number of workers changes."""
+
+from pathlib import Path
+
+import numpy as np
+
+from resilient.errors import CheckpointError
+from resilient.log import listing, log
+from resilient.store.arrays import Array, Role
+from resilient.store.load import read_arrays
+from resilient.store.manifest import Manifest
+
+
+def read_resized(folder: Path, manifest: Manifest, rank: int, size: int) -> dict[str, Array]:
+    roles = {entry.name: entry.role for entry in manifest.arrays if entry.worker is not None}
+    if stuck := sorted(name for name, role in roles.items() if role == Role.LOCAL):
+        raise CheckpointError(
+            f"{folder} was saved by {manifest.workers} workers, and these differ between them, so "
+            f"they can't be shared out among {size}:{listing(stuck)}\nResume with "
+            f"{manifest.workers} workers, or start a new run from what resilient.load() gives."
+        )
+    arrays = read_arrays(folder, manifest, manifest.entries_of(0))
+    sums = {name: array.value() for name, array in arrays.items() if array.role is Role.SUM}
+    for worker in range(1, manifest.workers):
+        entries = [entry for entry in manifest.entries_of(worker) if entry.name in sums]
+        for name, share in read_arrays(folder, manifest, entries).items():
+            sums[name] = sums[name] + share.value()
+    for name, total in sums.items():
+        arrays[name] = Array.of(np.zeros_like(total) if rank else np.asarray(total), Role.SUM)
+    if rank == 0:
+        drifted = sorted(roles.keys() - sums.keys())
+        log.warning(
+            "The run goes from %d workers to %d. Each gets what all had in common, and sums are "
+            "kept.%s",
+            manifest.workers,
+            size,
+            f" All get worker 0's values of:{listing(drifted)}" if drifted else "",
+        )
+    return arrays

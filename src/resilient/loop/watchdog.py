@@ -1,0 +1,70 @@
+"""Notices when the training thread won't reach a boundary, or not in time."""
+
+import contextlib
+import math
+import os
+import resource
+import sys
+import threading
+import time
+import traceback
+from collections import deque
+
+from resilient.errors import PeerLostError, StalledError
+from resilient.loop.alarm import Alarm
+from resilient.loop.coordinator import Coordinator
+from resilient.loop.options import Options
+
+_TICK = 0.1
+
+
+class Watchdog:
+    def __init__(self, alarm: Alarm, coordinator: Coordinator, options: Options, size: int) -> None:
+        self._alarm = alarm
+        self._coordinator = coordinator
+        self._options = options
+        self._size = size
+        self._away_since = math.inf
+        self._in_step = False
+        self._children: deque[int] = deque([_children_reaped()], maxlen=30)
+
+    def at_boundary(self) -> None:
+        self._away_since = math.inf
+
+    def away(self, *, in_step: bool) -> None:
+        """The user's code has the thread. Only a step has a time limit of its own."""
+        self._away_since, self._in_step = time.monotonic(), in_step
+
+    def watch(self) -> None:
+        while not self._alarm.ended.wait(_TICK):
+            now = time.monotonic()
+            away = now - self._away_since
+            limit = self._options.stall_timeout
+            if self._in_step and limit and away > limit:
+                raise StalledError(f"a step has taken over {limit:g} s (stall_timeout)")
+            if not self._coordinator.noticed:
+                self._children.append(_children_reaped())
+            elif self._options.rescue:
+                with self._coordinator.locked_countdown() as countdown:
+                    if countdown.must_rescue(now, away, self._size):
+                        raise PeerLostError("the deadline is near, and the step hasn't ended")
+
+    def a_child_has_ended(self) -> bool:
+        """Whether a subprocess has, in the seconds before a notice or since."""
+        with contextlib.suppress(ChildProcessError):
+            if os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                return True
+        return _children_reaped() != self._children[0]
+
+
+def _children_reaped() -> int:
+    """A number that grows whenever a subprocess is reaped."""
+    return resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt
+
+
+def all_stacks() -> str:
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    return "".join(
+        f"\nThread {names.get(ident, ident)}:\n{''.join(traceback.format_stack(frame))}"
+        for ident, frame in sys._current_frames().items()
+    )

@@ -1,0 +1,248 @@
+"""Restore trusts nothing, and retention touches only what is ours."""
+
+import itertools
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import tensorflow as tf
+from helpers import assert_codes, assert_refused, assert_same, events, folders, wait_until
+
+import resilient
+from resilient import Loop, ResilientError, testing
+from resilient.store import manifest as manifests
+from resilient.store.attempt import Attempt
+from resilient.testing import Fault
+
+NEWEST = Path("run/step-00000003")
+
+
+def train(steps=3, directory="run", **options):
+    """Gives the step that was restored."""
+    value = tf.Variable(np.zeros(5000, np.int32))
+    with Loop(directory, {"value": value}, save_every_steps=1, **options) as loop:
+        restored = loop.step
+        assert (value.numpy() == restored).all()
+        for _ in loop.steps(steps):
+            value.assign_add(np.ones(5000, np.int32))
+    return restored
+
+
+def flip(path, offset=None):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2 if offset is None else offset] ^= 1
+    path.write_bytes(content)
+
+
+DAMAGE = {
+    "truncated": lambda path: os.truncate(path, path.stat().st_size // 2),
+    "emptied": lambda path: os.truncate(path, 0),
+    "missing": Path.unlink,
+    "flipped": flip,
+}
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_damage_to_any_file_falls_back(kind, capsys):
+    train(directory="whole")
+    files = [p.relative_to("whole") for p in Path("whole", NEWEST.name).rglob("*") if p.is_file()]
+    largest = max(files, key=lambda file: Path("whole", file).stat().st_size)
+    assert len(files) > 4
+    for file in files:
+        shutil.rmtree("run", ignore_errors=True)
+        shutil.copytree("whole", "run")
+        DAMAGE[kind](Path("run", file))
+        capsys.readouterr()
+        # `train` checks the values. A flip in a file that no read needs does no harm.
+        restored = train()
+        assert restored == 2 or (
+            kind == "flipped" and file != largest and file.name != "manifest.json"
+        )
+        assert ("is damaged" in capsys.readouterr().err) == (restored == 2)
+        assert Path("run", f"damaged-1-{NEWEST.name}").exists() == (restored == 2)
+        assert resilient.load("run", 3)["value"][0] == 3
+
+
+def test_a_flip_anywhere_in_the_manifest_is_seen():
+    train()
+    whole = (NEWEST / "manifest.json").read_bytes()
+    for offset in range(len(whole)):
+        flip(NEWEST / "manifest.json", offset)
+        try:
+            read = manifests.read(NEWEST)
+        except ResilientError:
+            pass
+        else:  # Only the last digit of a float can change without changing its value.
+            assert read.encode() == whole
+        (NEWEST / "manifest.json").write_bytes(whole)
+
+
+def test_with_nothing_usable_the_run_stops_and_nothing_is_touched():
+    train()
+    for folder in folders():
+        Path("run", folder, "manifest.json").unlink()
+    with pytest.raises(ResilientError, match="none is usable"):
+        train()
+    assert len(folders()) == 3
+
+
+def rewrite(change):
+    body = json.loads((NEWEST / "manifest.json").read_text())
+    del body["checksum"]
+    change(body)
+    (NEWEST / "manifest.json").write_text(
+        json.dumps({**body, "checksum": manifests._checksum(body)})
+    )
+
+
+def test_a_newer_format_is_refused_by_name():
+    train()
+    rewrite(lambda body: body.update(format=7))
+    for use in (train, lambda: resilient.load("run")):
+        with pytest.raises(ResilientError, match=r"format version 7.*Upgrade"):
+            use()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda body: body["arrays"][0]["pieces"][0].__setitem__(0, "../step-00000002/part-0"),
+        lambda body: body["files"].update({"part-0/../../../precious": 1}),
+        lambda body: body["files"].update({"/etc/passwd": 1}),
+        lambda body: body["arrays"][0].update(shape=[10**9, 10**9]),
+        lambda body: body["arrays"][0]["pieces"][0].__setitem__(3, 10**15),
+        lambda body: body["arrays"][0].update(pieces=body["arrays"][0]["pieces"] * 10**4),
+        lambda body: body["arrays"][0].update(dtype="V999999999"),
+        lambda body: body.update(step=99),
+    ],
+)
+def test_a_hostile_manifest(change):
+    train()
+    Path("precious").write_text("x")
+    rewrite(change)
+    assert train(6, keep=1) == 2
+    assert Path("precious").exists()
+
+
+def test_retention_leaves_other_files():
+    train(2)
+    mine = ["notes.txt", "step-00000001/plot.png", "step-00000002/part-0/x", "step-3-old/file"]
+    for name in mine:
+        Path("run", name).parent.mkdir(exist_ok=True)
+        Path("run", name).write_text("mine")
+    train(4, keep=1)
+    assert all(Path("run", name).read_text() == "mine" for name in mine)
+    assert sorted(os.listdir("run/step-00000001")) == ["plot.png", "pruned.json"]
+    with pytest.raises(ResilientError, match=r"It has steps \[4\]"):
+        resilient.load("run", 1)
+    assert train(5) == 4
+
+
+def test_a_copied_and_a_moved_directory():
+    train()
+    shutil.copytree("run", "a copy/décembre #1 100%")
+    os.rename("run", "mövéd [2]")
+    for directory in ("a copy/décembre #1 100%", "mövéd [2]"):
+        assert train(5, directory) == 3
+        assert resilient.load(directory)["value"][0] == 5
+
+
+def test_one_workers_damaged_part_sends_all_back(toy, undisturbed):
+    toy(steps=6, save_every_steps=3, walkers=True)
+    flip(max(Path("run/step-00000006/part-1").rglob("d/*"), key=lambda p: p.stat().st_size))
+    run = toy(walkers=True)
+    assert [steps[0] for steps in run.attempts[0].steps] == [3, 3]
+    assert_same(run, undisturbed(walkers=True))
+
+
+def test_a_worker_that_sees_the_newest_folder_late(script):
+    path = script("""
+        from resilient.store import directory
+        resilient.init()
+        if rank == int(sys.argv[2]):  # as with a stale listing on NFS
+            listed = directory.checkpoints
+            directory.checkpoints = lambda path: listed(path)[1:]
+        with resilient.Loop("run", {"value": tf.Variable(0)}) as loop:
+            print("restored", loop.step)
+            list(loop.steps(int(sys.argv[1])))
+    """)
+    testing.run(path, [3, -1])
+    for rank in (0, 1):
+        assert testing.run(path, [3, rank]).output.count("restored 3") == 2
+
+
+HOLDER = """
+import sys, time, pathlib
+from resilient.store.attempt import Attempt
+from resilient.store.manifest import Manifest
+attempt = Attempt.begin(pathlib.Path("run").resolve())
+draft = attempt.draft("step-9")
+print(flush=True)
+sys.stdin.readline()
+draft.mkdir(parents=True, exist_ok=True)  # as Orbax would
+attempt.commit(draft, Manifest(9, 1, "periodic", 0, [], {}))
+"""
+
+
+@pytest.fixture
+def holder():
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", HOLDER], text=True, **pipes) as process:
+        process.stdout.readline()
+        yield process
+        process.kill()
+
+
+def test_a_second_job_is_refused_and_a_dead_one_blocks_nothing(holder, monkeypatch):
+    with pytest.raises(ResilientError, match="Another job is training"):
+        train()
+    holder.kill()
+    holder.wait()
+    monkeypatch.setattr(time, "sleep", None)  # It doesn't even wait.
+    Attempt.begin(Path("run").resolve()).release()
+
+
+def test_a_frozen_job_is_replaced_and_cannot_commit(holder):
+    process = psutil.Process(holder.pid)
+    process.suspend()
+    wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
+    train()
+    process.resume()
+    assert "A newer attempt has taken over" in holder.communicate("\n", timeout=60)[1]
+    assert folders()[-1] == NEWEST.name
+
+
+def test_a_failed_save_reaches_every_worker(script):
+    path = script("""
+        import resource
+        resilient.init()
+        value = tf.Variable(np.zeros(100_000))
+        with resilient.Loop("run", {"value": value}, save_every_steps=1) as loop:
+            for step in loop.steps(5):
+                value.assign_add(np.ones(100_000))
+                if (rank, step) == (1, 2):
+                    while not Path("run/step-00000002").exists():
+                        time.sleep(0.01)
+                    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
+    """)
+    assert_refused(testing.run(path), "Step 3 could not be saved", "File too large")
+    assert [event["step"] for event in events("save")] == [1, 2]
+    assert resilient.load("run")["value"][0] == 2
+
+
+def test_timed_saves_overlap_neither_each_other_nor_a_notice(toy, undisturbed):
+    faults = [Fault(1, phase="write", attempt=1), Fault(0, 5)]
+    run = toy(2, faults, steps=60, pause=0.01, save_every_seconds=0.01)
+    assert_codes(run, [143, 143], [143, 143], [0, 0])
+    assert_same(run, undisturbed(steps=60))
+    saves = events("save")
+    assert run.steps_lost == 0 and sum(event["kind"] == "periodic" for event in saves) >= 2
+    for before, after in itertools.pairwise(saves):
+        assert after["time"] - after["seconds"] >= before["time"] - 0.002

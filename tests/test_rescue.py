@@ -1,0 +1,225 @@
+"""Interruptions that give no warning, or too little."""
+
+import json
+import signal
+from pathlib import Path
+
+import pytest
+from helpers import SCRIPTS, assert_codes, assert_refused, assert_same, events, folders
+
+import resilient
+from resilient import testing
+from resilient.protocol.cadence import hold_interval
+from resilient.protocol.countdown import Countdown
+from resilient.testing import Fault
+
+KILL, STOP = signal.SIGKILL, signal.SIGSTOP
+FORCED = {"rescue": "every_step"}
+
+
+def kill(worker, step=None, **more):
+    return Fault(worker, step, signal=KILL, **more)
+
+
+def rescues(directory="run"):
+    return [event["step"] for event in events("save", directory) if event["kind"] == "rescue"]
+
+
+def approximate(step):
+    manifest = json.loads(Path(f"run/step-{step:08d}/manifest.json").read_text())
+    return [tuple(each.values()) for each in manifest["approximate"]]
+
+
+def test_sigkill_to_another_worker_and_to_the_leader(toy, undisturbed):
+    run = toy(2, [kill(1, 4), kill(0, 8)], **FORCED)
+    assert_codes(run, [143, -9], [-9, 143], [0, 0])
+    assert_same(run, undisturbed())
+    first, second = rescues()
+    assert first in (3, 4) and second in (7, 8)  # The survivor may not have ended the step before.
+    assert "finally ran" in run.attempts[0].output[0]
+
+
+def test_two_of_four_at_once_and_then_all(toy, undisturbed):
+    run = toy(4, [kill(0, 4, targets=[0, 2]), kill(0, 8, targets=range(4))], **FORCED)
+    assert_codes(run, [-9, 143, -9, 143], [-9] * 4, [0] * 4)
+    assert_same(run, undisturbed(4))
+    assert len(rescues()) == 1
+
+
+def test_a_survivor_takes_over_from_a_writer_that_dies(script):
+    path = script("""
+        strategy = resilient.init()
+        reached = resilient.hooks.observer.reached
+
+        def die_as_first_writer(phase, step=None):
+            if phase == "rescue" and not Path("died").exists():
+                Path("died").touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            reached(phase, step)
+
+        resilient.hooks.observer.reached = die_as_first_writer
+        total = tf.Variable(0)
+        with resilient.Loop("run", {"total": total}, rescue="every_step") as loop:
+            for step in loop.steps(9):
+                total.assign_add(strategy.reduce("SUM", strategy.run(lambda: tf.constant(1)), None))
+    """)
+    run = testing.run(path, workers=3, faults=[kill(2, 6)])
+    assert sorted(run.attempts[0].exit_codes) == [-9, -9, 143], run.output
+    assert rescues() in ([5], [6])
+    assert resilient.load("run")["total"] == 27
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("worker", [0, 1])
+def test_sigstop(toy, undisturbed, worker):
+    run = toy(2, [Fault(worker, 6, signal=STOP)], **FORCED)
+    assert run.attempts[0].exit_codes[1 - worker] == 143
+    assert_same(run, undisturbed())
+    assert rescues() in ([5], [6])
+
+
+def test_sigkill_during_an_agreement(toy, undisturbed):
+    run = toy(2, [Fault(0, 5), kill(1, phase="agree")], **FORCED)
+    assert_codes(run, [143, -9], [0, 0])
+    assert_same(run, undisturbed())
+    assert run.steps_lost <= 1 and len(rescues()) == 1
+
+
+STAGES = [(1, "save"), (1, "write"), (0, "written"), (0, "commit"), (0, "committed"), (0, "prune")]
+
+
+@pytest.mark.parametrize("rescue", ["every_step", pytest.param(False, marks=pytest.mark.long)])
+def test_sigkill_at_every_stage_of_a_save(toy, undisturbed, rescue):
+    faults = [
+        kill(worker, None if phase == "prune" else 3 * n + 3, phase=phase, attempt=n)
+        for n, (worker, phase) in enumerate(STAGES)
+    ]
+    run = toy(2, faults, steps=30, save_every_steps=3, keep=1, rescue=rescue, pause=0.02)
+    assert len(run.attempts) == len(faults) + 1
+    assert_same(run, undisturbed(steps=30))
+    assert "damaged" not in run.output and bool(rescues()) == bool(rescue)
+    assert folders() == ["step-00000030"]
+    assert not list(Path("run/.attempts").glob("*/step-*"))
+
+
+def test_sigkill_before_the_loop_is_no_error(toy, undisturbed):
+    run = toy(2, [kill(0, phase="build")])
+    assert run.attempts[0].exit_codes in ([-9, 143], [-9, -9]), run.output
+    assert_same(run, undisturbed())
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_hung_step(toy, undisturbed, workers):
+    run = toy(workers, [Fault(workers - 1, 6, signal=None)], stall_timeout=5, **FORCED)
+    assert_codes(run, [143] * workers, [0] * workers)
+    assert_same(run, undisturbed(workers))
+    assert rescues() == [6]
+    for output in run.attempts[0].output:
+        assert "Thread MainThread" in output and "toy.py" in output and "resilient-rounds" in output
+
+
+def test_a_deadline_nears_in_a_stuck_step(toy, undisturbed):
+    faults = [Fault(1, 6, signal=None), Fault(1, 6, targets=[0], delay=0.1)]
+    run = toy(2, faults, grace_period=4, **FORCED)
+    assert_codes(run, [143, 143], [0, 0])
+    assert_same(run, undisturbed())
+    assert rescues() == [6] and "the deadline is near" in run.output
+
+
+def test_when_to_give_up_on_a_step():
+    countdown = Countdown()
+    countdown.measured_step(1)
+    countdown.measured_save(2)
+    countdown.notice(0, 30)
+    assert not countdown.must_rescue(22.9, in_step_for=20, workers=2)
+    assert countdown.must_rescue(23.1, in_step_for=20, workers=2)
+    assert not countdown.must_rescue(23.1, in_step_for=0.9, workers=2)
+    slow = Countdown()
+    slow.measured_step(60)
+    slow.notice(0, 0)
+    assert not slow.must_rescue(18.5, in_step_for=59.5, workers=1)
+    assert slow.must_rescue(18.5, in_step_for=30, workers=1)
+
+
+def test_input_subprocesses_die_of_the_signal_first(script):
+    path = script("""
+        import multiprocessing
+        strategy = resilient.init()
+        total = tf.Variable(0)
+        child = multiprocessing.Process(target=time.sleep, args=[600], daemon=True)
+        child.start()
+        with resilient.Loop("run", {"total": total}, rescue="every_step") as loop:
+            for step in loop.steps(8):
+                if (rank, step) == (1, 5) and not Path("signalled").exists():
+                    Path("signalled").touch()
+                    os.killpg(0, signal.SIGTERM)
+                    child.join()
+                if not child.is_alive():
+                    raise RuntimeError("an input worker exited unexpectedly")
+                total.assign_add(strategy.reduce("SUM", strategy.run(lambda: tf.constant(1)), None))
+    """)
+    assert_codes(testing.run(path), [143, 143], [0, 0])
+    assert rescues() in ([4], [5]) and resilient.load("run")["total"] == 16
+
+
+@pytest.mark.parametrize(
+    "bad, message",
+    [("tf.fill([2**20, n * 2**25], total)", "OOM"), ("tf.reshape(tf.ones([n]), [7])", "reshape")],
+)
+def test_a_real_error_in_a_graph_is_not_taken_for_a_lost_peer(script, bad, message):
+    path = script(f"""
+        strategy = resilient.init()
+        total = tf.Variable(0.0)
+
+        @tf.function
+        def step(n):
+            value = tf.reduce_sum({bad}) if n > 0 else 1.0
+            total.assign_add(strategy.reduce("SUM", strategy.run(lambda: value), None))
+
+        with resilient.Loop("run", {{"total": total}}) as loop:
+            for number in loop.steps(8):
+                step(tf.constant(int((rank, number) == (1, 4))))
+    """)
+    assert_refused(testing.run(path), message)
+    assert rescues() == []
+
+
+def test_survivors_keep_their_own_values_and_a_lost_workers_are_named(toy):
+    # The hang lets the others reach the same boundary, and the first save end.
+    faults = [Fault(2, 6, signal=None), Fault(2, 6, signal=KILL, delay=2)]
+    switches = {"walkers": True, "batch_norm": True, **FORCED}
+    run = toy(3, faults, restart=False, **switches)
+    assert_codes(run, [143, 143, -9])
+    assert [resilient.load("run", worker=rank)["walkers"] for rank in range(3)] == [7, 14, 6]
+    mean, variance, walkers = approximate(6)
+    assert walkers == (2, "walkers", "its step 1")
+    assert mean[:2] == (2, "model/layers/1/moving_mean") and mean[2] in ("worker 0", "worker 1")
+    assert variance[:2] == (2, "model/layers/1/moving_variance")
+    for output in (run.output, toy(3, **switches).output):
+        assert "walkers of worker 2, from its step 1" in output
+
+
+def test_the_default_refreshes_the_held_copy_within_its_budget(toy, undisturbed):
+    run = toy(2, [kill(1, 1500)], steps=1600)
+    assert_same(run, undisturbed(steps=1600))
+    assert rescues()[0] > 500
+
+
+def test_the_hold_interval():
+    assert hold_interval(0.001, 0, 1.0, 1) == 1
+    assert hold_interval(0.001, 0, 0.01, 1) == 16
+    assert hold_interval(0, 2 * 10**9, 1.0, 1) == 128
+    assert [hold_interval(0.001, 0, 0.01, current) for current in (8, 16, 32)] == [16] * 3
+
+
+@pytest.mark.parametrize("data", ["dataset", "streamed"])
+def test_keras(toy, data):
+    fit = {"script": SCRIPTS / "fit.py", "data": data}
+    toy(folder="calm", **fit)
+    run = toy(2, [kill(0, 6), kill(1, 8)], folder="rough", options=FORCED, **fit)
+    assert_codes(run, [-9, 143], [143, -9], [0, 0])
+    assert len(rescues("rough/run")) == 2
+    calm, rough = (json.loads(Path(f, "history-0").read_text()) for f in ("calm", "rough"))
+    assert (rough[0], rough[1]["val_loss"], rough[2]) == (calm[0], calm[1]["val_loss"], calm[2])
+    rows = [line.partition(",")[0] for line in Path("rough/log.csv").read_text().splitlines()]
+    assert rows == ["epoch", "0", "1", "2"]

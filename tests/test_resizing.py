@@ -1,0 +1,73 @@
+"""A changed number of workers, and workers that drift apart."""
+
+import numpy as np
+import pytest
+from helpers import assert_codes, assert_refused
+
+import resilient
+from resilient import testing
+from resilient.loop.history import History
+from resilient.protocol.cadence import save_interval
+
+
+def test_two_to_three_to_one(toy, undisturbed):
+    for workers, steps in [(2, 4), (3, 8), (1, 12)]:
+        assert_codes(toy(workers, steps=steps, dropout=0), [0] * workers)
+    resized, steady = resilient.load("run"), resilient.load(undisturbed(dropout=0))
+    assert resized.keys() == steady.keys()
+    for name, value in steady.items():
+        np.testing.assert_allclose(resized[name], value, atol=1e-5, err_msg=name)
+
+
+def test_sums_are_kept_and_drifted_statistics_follow_worker_0(script):
+    path = script("""
+        import keras
+        strategy = resilient.init()
+        with strategy.scope():
+            total, drifting = keras.metrics.Sum(), tf.Variable(0, trainable=False)
+        with resilient.Loop("run", {"total": total, "drifting": drifting}) as loop:
+            print("restored", int(total.result()), drifting.values[0].numpy())
+            for step in loop.steps(int(sys.argv[1])):
+                strategy.run(lambda: total.update_state(5.0))
+                drifting.values[0].assign_add(rank + 1)
+    """)
+    testing.run(path, [2])
+    run = testing.run(path, [3], workers=3)
+    assert run.output.count("restored 20 2") == 3
+    assert "worker 0's values of:\n  drifting" in run.output
+    assert "restored 35 3" in testing.run(path, [3], workers=1).output
+
+
+def test_a_workers_own_state_is_refused(toy):
+    toy(steps=2, walkers=True)
+    assert_refused(toy(1, walkers=True), "walkers", "Resume with 2 workers")
+
+
+@pytest.mark.parametrize("synchronized", [False, True])
+def test_diverged_replicas_are_named(script, synchronized):
+    path = script(f"""
+        strategy = resilient.init()
+        with strategy.scope():
+            state = {{"weight": tf.Variable(0.0), "statistic": tf.Variable(0.0, trainable=False)}}
+        with resilient.Loop("run", state) as loop:
+            for step in loop.steps(1):
+                state["weight"].values[0].assign_add(1 if {synchronized} else rank)
+                state["statistic"].values[0].assign_add(rank)
+    """)
+    output = testing.run(path).output
+    assert ("DIVERGED" in output) == ("\n  weight\n" in output) != synchronized
+    assert "statistic" not in output
+
+
+def test_the_save_interval_follows_cost_and_losses():
+    assert save_interval(2, 0, 0) == 120
+    assert save_interval(2, 0, 3) == 60
+    assert save_interval(0.001, 0, 0) == 15
+    assert save_interval(100, 1e7, 0) == 1800
+    assert save_interval(600, 0, 100) == 2400
+
+
+def test_the_history_counts_attempts_that_ended_without_a_word():
+    rows = [(1, 0, "start"), (1, 10, "save"), (2, 50, "start"), (2, 55, "exit"), (3, 60, "start")]
+    events = [{"attempt": a, "time": t, "event": e, "seconds": 2.5} for a, t, e in rows]
+    assert History.of(events) == History(last_attempt=3, seconds=15, losses=2, save_seconds=2.5)
