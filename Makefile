@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 READY = $(VENV)/installed
 
-.PHONY: install demo test test-long check wheel
+.PHONY: install demo test test-long soak check wheel
 
 install: $(READY)
 
@@ -23,6 +23,10 @@ test: $(READY)
 
 test-long: $(READY)
 	$(BIN)/pytest -m long
+
+# In a network namespace of its own, so that it can cut the network.
+soak: $(READY)
+	unshare --net --map-root-user $(BIN)/python tests/soak.py $(SOAK)
 
 check: $(READY)
 	$(BIN)/ruff check .

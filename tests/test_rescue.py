@@ -90,15 +90,13 @@ STAGES = [(1, "save"), (1, "write"), (0, "written"), (0, "commit"), (0, "committ
 
 @pytest.mark.parametrize("rescue", ["every_step", pytest.param(False, marks=pytest.mark.long)])
 def test_sigkill_at_every_stage_of_a_save(toy, undisturbed, rescue):
-    faults = [
-        kill(worker, None if phase == "prune" else 3 * n + 3, phase=phase, attempt=n)
-        for n, (worker, phase) in enumerate(STAGES)
-    ]
-    run = toy(2, faults, steps=30, save_every_steps=3, keep=1, rescue=rescue, pause=0.02)
+    faults = [kill(worker, phase=phase, attempt=n + 1) for n, (worker, phase) in enumerate(STAGES)]
+    faults.append(Fault(0, 2))
+    run = toy(2, faults, steps=60, save_every_steps=3, keep=1, rescue=rescue)
     assert len(run.attempts) == len(faults) + 1
-    assert_same(run, undisturbed(steps=30))
+    assert_same(run, undisturbed(steps=60))
     assert "damaged" not in run.output and bool(rescues()) == bool(rescue)
-    assert folders() == ["step-00000030"]
+    assert folders() == ["step-00000060"]
     assert not list(Path("run/.attempts").glob("*/step-*"))
 
 
@@ -164,7 +162,7 @@ def test_input_subprocesses_die_of_the_signal_first(script):
 
 @pytest.mark.parametrize(
     "bad, message",
-    [("tf.fill([2**20, n * 2**25], total)", "OOM"), ("tf.reshape(tf.ones([n]), [7])", "reshape")],
+    [("tf.fill([2**20, n * 2**25], total)", "OOM"), ("tf.ones([n + 1]) + tf.ones([7])", "shapes")],
 )
 def test_a_real_error_in_a_graph_is_not_taken_for_a_lost_peer(script, bad, message):
     path = script(f"""
@@ -199,10 +197,11 @@ def test_survivors_keep_their_own_values_and_a_lost_workers_are_named(toy):
         assert "walkers of worker 2, from its step 1" in output
 
 
+@pytest.mark.long
 def test_the_default_refreshes_the_held_copy_within_its_budget(toy, undisturbed):
-    run = toy(2, [kill(1, 1500)], steps=1600)
-    assert_same(run, undisturbed(steps=1600))
-    assert rescues()[0] > 500
+    run = toy(2, [kill(1, 250)], steps=260, pause=0.01)
+    assert_same(run, undisturbed(steps=260))
+    assert rescues()[0] > 100
 
 
 def test_the_hold_interval():

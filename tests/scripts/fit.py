@@ -97,11 +97,12 @@ def fit(folder=".", *, data="dataset", stops=(), legacy=False, strategy=None, **
             keras.optimizers.Adam(0.05), "mse", metrics=["mae"], **more.pop("compile", {})
         )
     recorder = type("Recorder", (Recorder, keras.callbacks.Callback), {})
+    patient = more.pop("patient", 0)
     callbacks = [
         keras.callbacks.LearningRateScheduler(lambda _, rate: float(rate) * 0.9),
         keras.callbacks.CSVLogger(str(folder / "log.csv")),
-        keras.callbacks.EarlyStopping("val_loss", patience=9, restore_best_weights=True),
-        keras.callbacks.ReduceLROnPlateau("val_loss", patience=2, min_delta=100),
+        keras.callbacks.EarlyStopping("val_loss", patience=9 + patient, restore_best_weights=True),
+        keras.callbacks.ReduceLROnPlateau("val_loss", patience=2 + patient, min_delta=100),
         keras.callbacks.ModelCheckpoint(
             str(folder / "best.weights.h5"), save_best_only=True, save_weights_only=True
         ),

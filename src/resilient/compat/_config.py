@@ -53,6 +53,8 @@ def options_for(config: Any) -> Options:
     return Options(
         grace_period=config.grace_period or 0.0,
         exit_code=_GOOGLE_CODE if google else _OTHER_CODE,
+        stall_timeout=None,  # The script may do anything between two calls.
+        rescue=False,
         notices=[] if watcher is None else [termination_watcher_fn],
     )
 

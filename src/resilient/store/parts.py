@@ -1,7 +1,9 @@
 """A part: one worker's blocks of bytes, as a plain Orbax checkpoint. Only this file uses Orbax."""
 
+import contextlib
 import functools
-from collections.abc import Collection, Mapping
+import os
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 import jax
@@ -31,11 +33,23 @@ def _checkpointer() -> ocp.Checkpointer:
     )
 
 
+@contextlib.contextmanager
+def _plain_name(path: Path) -> Iterator[Path]:
+    """Another name for `path`. Orbax takes paths for patterns, so "[" or "\\" misleads it."""
+    descriptor = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        alias = Path(f"/proc/self/fd/{descriptor}")
+        yield alias / path.name if alias.is_dir() else path
+    finally:
+        os.close(descriptor)
+
+
 def write(path: Path, blocks: Mapping[str, np.ndarray]) -> dict[str, int]:
     """Writes `blocks` durably. Gives the size of each file, by its path in the checkpoint."""
     if not blocks:
         return {}
-    _checkpointer().save(path, dict(blocks))
+    with _plain_name(path) as name:
+        _checkpointer().save(name, dict(blocks))
     written = sorted(path.rglob("*"))
     for each in [*written, path, path.parent]:
         files.sync(each)
@@ -45,8 +59,9 @@ def write(path: Path, blocks: Mapping[str, np.ndarray]) -> dict[str, int]:
 def read(path: Path, blocks: Collection[str], limit: int) -> dict[str, np.ndarray]:
     """Reads the named blocks, unless the part claims to hold more than `limit` bytes."""
     checkpointer = _checkpointer()
-    described = checkpointer.metadata(path).item_metadata.tree
-    if sum(np.prod(b.shape, dtype=float) * b.dtype.itemsize for b in described.values()) > limit:
-        raise ValueError("its arrays are larger than its files")
-    wanted = ocp.args.PyTreeRestore(item=dict.fromkeys(blocks, 0), partial_restore=True)
-    return dict(checkpointer.restore(path, wanted))
+    with _plain_name(path) as name:
+        described = checkpointer.metadata(name).item_metadata.tree.values()
+        if sum(np.prod(b.shape, dtype=float) * b.dtype.itemsize for b in described) > limit:
+            raise ValueError("its arrays are larger than its files")
+        wanted = ocp.args.PyTreeRestore(item=dict.fromkeys(blocks, 0), partial_restore=True)
+        return dict(checkpointer.restore(name, wanted))

@@ -35,7 +35,7 @@ def final_state(directory: str | os.PathLike[str]) -> tuple[int, dict[Key, Array
     if not found:
         raise CheckpointError(f"{directory} holds no checkpoint. Does the script use resilient?")
     manifest = found[0].manifest()
-    arrays = {}
+    arrays: dict[Key, Array] = {}
     for rank in range(manifest.workers):
         read = read_arrays(found[0].path, manifest, manifest.entries_of(rank))
         arrays |= {(name, rank): array for name, array in read.items()}

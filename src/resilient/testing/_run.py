@@ -176,6 +176,9 @@ class Harness(Supervisor):
         for when, fault in list(self._delayed):
             if when <= now:
                 self._delayed.remove((when, fault))
-                for rank in [fault.worker] if fault.targets is None else fault.targets:
-                    if fault.signal is not None:
-                        self.workers[rank].send_signal(fault.signal)
+                self.inject(fault)
+
+    def inject(self, fault: Fault) -> None:
+        for rank in [fault.worker] if fault.targets is None else fault.targets:
+            if fault.signal is not None:
+                self.workers[rank].send_signal(fault.signal)

@@ -1,0 +1,186 @@
+"""Seeded faults of every kind at random moments. Run it with `make soak`.
+
+Each run has a seed, which fixes its adapter, workers, options and faults. The moment at which a
+signal lands within a step is up to the machine.
+"""
+
+import collections
+import contextlib
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from absl import app, flags
+
+from resilient import testing
+from resilient.store.directory import checkpoints
+from resilient.testing import Fault
+from resilient.testing._run import Harness
+
+FAULTS = flags.DEFINE_integer("faults", 300, "Go on until this many faults have fired.")
+SEED = flags.DEFINE_integer("seed", 0, "The first run's seed.")
+SCRIPTS = Path(__file__).resolve().parent / "scripts"
+KILL = signal.SIGKILL
+SAVE_PHASES = ["save", "write", "written", "commit", "committed", "prune"]
+# The kinds that take many seconds to detect are drawn less often.
+KINDS = {
+    "SIGTERM": 6,
+    "SIGTERM to the process group": 2,
+    "SIGKILL": 9,
+    "SIGKILL to two": 3,
+    "SIGKILL to all": 2,
+    "SIGKILL in start-up": 1,
+    "SIGKILL in an agreement": 2,
+    "SIGKILL in a save": 5,
+    "SIGKILL in a rescue": 2,
+    "SIGSTOP": 1,
+    "hung step": 1,
+    "deadline in a stuck step": 1,
+    "network cut": 1,
+    "SIGKILL, then a damaged file": 2,
+}
+
+
+def loopback(state):
+    subprocess.run(["ip", "link", "set", "lo", state], check=True)
+
+
+def schedule(kind, rng, workers, step):
+    """The faults, and the options that they need."""
+    one, other = rng.sample(range(workers), 2)
+    soon = {"delay": rng.uniform(0, 0.03)}
+    kill = Fault(one, step, signal=KILL, **soon)
+    match kind:
+        case "SIGTERM" | "SIGTERM to the process group" | "network cut":
+            return [Fault(one, step, **soon)], {}
+        case "SIGKILL to two" | "SIGKILL to all":
+            targets = range(workers) if "all" in kind else [one, other]
+            return [Fault(one, step, signal=KILL, targets=targets, **soon)], {}
+        case "SIGKILL in start-up":
+            return [Fault(one, phase=rng.choice(["init", "build"]), signal=KILL, **soon)], {}
+        case "SIGKILL in an agreement":
+            return [Fault(other, step), Fault(one, phase="agree", signal=KILL)], {
+                "rescue": "every_step"
+            }
+        case "SIGKILL in a save":
+            phase = rng.choice(SAVE_PHASES)
+            worker = one if phase in SAVE_PHASES[:3] else 0
+            fault = Fault(worker, phase=phase, signal=KILL, delay=rng.choice([0, soon["delay"]]))
+            return [fault], {"save_every_steps": 2}
+        case "SIGKILL in a rescue":
+            return [kill, Fault(other, phase="rescue", signal=KILL, **soon)], {}
+        case "SIGSTOP":
+            return [Fault(one, step, signal=signal.SIGSTOP, **soon)], {}
+        case "hung step":
+            return [Fault(one, step, signal=None)], {"stall_timeout": 6}
+        case "deadline in a stuck step":
+            notice = Fault(one, step, targets=[other], **soon)
+            return [Fault(one, step, signal=None), notice], {"grace_period": 4}
+    return [kill], {}
+
+
+class Attempt(Harness):
+    kind = None
+    fired = False
+
+    def inject(self, fault):
+        self.fired = True
+        if self.kind == "network cut":
+            loopback("down")
+        elif self.kind == "SIGTERM to the process group":
+            for worker in self.workers:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(worker.pid, signal.SIGTERM)
+        else:
+            super().inject(fault)
+
+
+def damage(rng, directory):
+    found = checkpoints(directory)
+    if len(found) > 1:
+        file = rng.choice(sorted(p for p in found[0].path.rglob("*") if p.is_file()))
+        content = bytearray(file.read_bytes())
+        content[rng.randrange(len(content))] ^= 2
+        file.write_bytes(rng.choice([content, content[: len(content) // 2], b""]))
+
+
+def run_once(keras, workers, folder, options, kind=None, faults=()):
+    if keras:
+        switches = {"data": keras, "epochs": 24, "patient": 99, "options": options}
+        argv = [SCRIPTS / "fit.py", json.dumps({**switches, "folder": str(folder)})]
+    else:
+        argv = [SCRIPTS / "toy.py", json.dumps({"steps": 96, **options})]
+    attempt = Attempt([str(SCRIPTS / "with_child.py"), *map(str, argv)], workers)
+    attempt.kind = kind
+    attempt.plan(faults, folder / "run", cold=False, timeout=120, on_step=None)
+    attempt.attempt()
+    loopback("up")
+    result = attempt.result
+    codes = result.attempts[0].exit_codes
+    assert set(codes) <= {0, 143, -KILL}, f"exit codes {codes} after {kind}\n{result.output}"
+    assert attempt.fired or not any(codes), f"exit codes {codes} with no fault\n{result.output}"
+    begun = [step for steps in result.attempts[0].steps for step in steps]
+    return attempt.fired, not any(codes), max(begun, default=None)
+
+
+def soak(seed, scratch, lost):
+    rng = random.Random(seed)
+    keras = rng.choice(["indexed", "streamed", "dataset"]) if seed % 2 else None
+    workers = rng.choice([2, 2, 4] if keras else [2, 2, 3, 4])
+    options = {
+        "rescue": rng.choice([True, "every_step"]),
+        "save_every_steps": rng.choice([None, 9]),
+    }
+    reference, folder = scratch / f"calm-{keras}-{workers}", scratch / str(seed)
+    if not reference.exists():
+        run_once(keras, workers, reference, {})
+    finished, step = False, 0
+    while not finished:
+        [kind] = rng.choices(list(KINDS), KINDS.values())
+        faults, more = schedule(kind, rng, workers, step + rng.randrange(8))
+        fired, finished, last = run_once(keras, workers, folder, options | more, kind, faults)
+        if "damaged" in kind and not finished:
+            damage(rng, folder / "run")
+        step = max([c.step for c in checkpoints(folder / "run")], default=0)
+        if fired:
+            lost[kind].append(0 if last is None else max(last + 1 - step, 0))
+    different = testing.differences(folder / "run", reference / "run")
+    # A lost worker takes its share of the epoch's training metrics with it.
+    metrics = ("metrics", "loss_tracker", "callbacks/History", "callbacks/CSVLogger", "logs")
+    different = [name for name in different if not any(part in name for part in metrics)]
+    assert not different, f"these differ from the undisturbed run: {different}"
+    return f"{'Keras, ' + keras if keras else 'Loop'}, {workers} workers"
+
+
+def main(_):
+    if subprocess.check_output(["ip", "address", "show", "up"]):  # A new one has nothing up.
+        sys.exit("The soak cuts the network, so it needs a namespace of its own: use make soak.")
+    loopback("up")
+    lost, seed, start = collections.defaultdict(list), SEED.value, time.monotonic()
+    with tempfile.TemporaryDirectory() as scratch:
+        while (count := sum(map(len, lost.values()))) < FAULTS.value:
+            try:
+                print(
+                    f"{count} faults so far; seed {seed}: {soak(seed, Path(scratch), lost)}",
+                    flush=True,
+                )
+            except Exception as error:
+                sys.exit(f'{error}\nFAILED. To repeat: make soak SOAK="--seed={seed} --faults=1"')
+            seed += 1
+    print(f"\n{'fault':32}{'fired':>6}{'mean steps lost':>17}{'most':>6}")
+    for kind in filter(lost.get, KINDS):
+        steps = lost[kind]
+        print(f"{kind:32}{len(steps):6}{sum(steps) / len(steps):17.1f}{max(steps):6}")
+    print(
+        f"{count} faults in {seed - SEED.value} runs, {time.monotonic() - start:.0f} s: all exact"
+    )
+
+
+if __name__ == "__main__":
+    app.run(main)

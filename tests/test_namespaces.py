@@ -1,0 +1,86 @@
+"""Faults that need a network or a disk of their own."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import SCRIPTS, TOY, assert_codes, assert_refused, assert_same, events, folders
+
+import resilient
+from resilient import testing
+
+pytestmark = pytest.mark.long
+
+
+def inside_namespaces(test):
+    """Runs one of the functions below as root of new network and mount namespaces."""
+    code = f"import test_namespaces; test_namespaces.{test.__name__}()"
+    path = os.pathsep.join([str(SCRIPTS.parent), os.environ.get("PYTHONPATH", "")])
+    command = ["unshare", "--net", "--mount", "--map-root-user", sys.executable, "-c", code]
+    subprocess.run(command, check=True, timeout=300, env={**os.environ, "PYTHONPATH": path})
+
+
+def shell(commands):
+    subprocess.run(["sh", "-ec", commands], check=True)
+
+
+HOST = """
+import ctypes, json, os, runpy, subprocess, sys
+from resilient import hooks
+config = json.loads(os.environ["TF_CONFIG"])
+rank = config["task"]["index"]
+assert ctypes.CDLL(None).setns(os.open(f"/run/netns/side{rank // 2}", os.O_RDONLY), 0) == 0
+config["cluster"]["worker"] = [f"10.77.0.{r // 2 + 1}:{2000 + r}" for r in range(4)]
+os.environ["TF_CONFIG"] = json.dumps(config)
+reached = hooks.observer.reached
+
+def cut(phase, step=None):
+    if (rank, phase, step) == (0, "step", 6) and not os.path.exists("cut"):
+        open("cut", "w").close()
+        subprocess.run("ip link set end0 down".split(), check=True)
+    reached(phase, step)
+
+hooks.observer.reached = cut
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def network_cut():
+    shell("""
+        mount -t tmpfs none /run; ip netns add side0; ip netns add side1
+        ip link add end0 netns side0 type veth peer name end1 netns side1
+        for n in 0 1; do
+            ip -n side$n address add 10.77.0.$((n + 1))/24 dev end$n
+            ip -n side$n link set end$n up; ip -n side$n link set lo up
+        done
+    """)
+    Path("host.py").write_text(HOST)
+    args = [TOY, '{"rescue": "every_step"}']
+    assert_codes(testing.run("host.py", args, workers=4, restart=False), [143] * 4)
+    assert [event["step"] for event in events("save") if event["kind"] == "rescue"] in ([5], [6])
+    shell("ip -n side0 link set end0 up")
+    run = testing.run("host.py", args, workers=4)
+    assert "damaged" not in run.output and run.attempts[0].steps[0][0] >= 5
+    testing.run("host.py", args, workers=4, directory="calm")
+    assert_same(run, "calm")
+
+
+def full_disk():
+    shell("ip link set lo up; mkdir run; mount -t tmpfs -o size=20m none run")
+    args = [json.dumps({"ballast": 8, "save_every_steps": 4})]
+    assert_refused(testing.run(TOY, args), "Step 8 could not be saved", "No space left on device")
+    assert [event["step"] for event in events("save")] == [1, 4]
+    assert folders() == ["step-00000001", "step-00000004"]
+    assert resilient.load("run")["data/position"] == 4
+    shell("mount -o remount,size=100m run")
+    testing.run(TOY, args, directory="calm")
+    assert_same(testing.run(TOY, args), "calm")
+
+
+@pytest.mark.parametrize("test", [network_cut, full_disk])
+def test_in_namespaces(test):
+    inside_namespaces(test)
