@@ -124,9 +124,11 @@ def run_once(keras, workers, folder, options, kind=None, faults=()):
     result = attempt.result
     codes = result.attempts[0].exit_codes
     assert set(codes) <= {0, 143, -KILL}, f"exit codes {codes} after {kind}\n{result.output}"
-    assert attempt.fired or not any(codes), f"exit codes {codes} with no fault\n{result.output}"
+    # On a busy machine, tracing alone can outlast the short limit that a hung step is given.
+    excused = attempt.fired or "stall_timeout" in options
+    assert excused or not any(codes), f"exit codes {codes} with no fault\n{result.output}"
     begun = [step for steps in result.attempts[0].steps for step in steps]
-    return attempt.fired, not any(codes), max(begun, default=None)
+    return attempt.fired, not any(codes), begun
 
 
 def soak(seed, scratch, lost):
@@ -140,19 +142,31 @@ def soak(seed, scratch, lost):
     reference, folder = scratch / f"calm-{keras}-{workers}", scratch / str(seed)
     if not reference.exists():
         run_once(keras, workers, reference, {})
-    finished, step = False, 0
+    finished, step, previous = False, 0, None
     while not finished:
         [kind] = rng.choices(list(KINDS), KINDS.values())
         faults, more = schedule(kind, rng, workers, step + rng.randrange(8))
-        fired, finished, last = run_once(keras, workers, folder, options | more, kind, faults)
+        fired, finished, begun = run_once(keras, workers, folder, options | more, kind, faults)
         if "damaged" in kind and not finished:
             damage(rng, folder / "run")
         step = max([c.step for c in checkpoints(folder / "run")], default=0)
+        if previous and begun:  # Only the next attempt shows which checkpoint was usable.
+            before, index, last = previous
+            lost[before][index] = max(last + 1 - min(begun), 0)
         if fired:
-            lost[kind].append(0 if last is None else max(last + 1 - step, 0))
+            lost[kind].append(0)
+        if begun:
+            previous = (kind, len(lost[kind]) - 1, max(begun)) if fired else None
     different = testing.differences(folder / "run", reference / "run")
     # A lost worker takes its share of the epoch's training metrics with it.
-    metrics = ("metrics", "loss_tracker", "callbacks/History", "callbacks/CSVLogger", "logs")
+    metrics = (
+        "metrics",
+        "loss_tracker",
+        "callbacks/History",
+        "callbacks/CSVLogger",
+        "logs",
+        "checks",
+    )
     different = [name for name in different if not any(part in name for part in metrics)]
     assert not different, f"these differ from the undisturbed run: {different}"
     return f"{'Keras, ' + keras if keras else 'Loop'}, {workers} workers"

@@ -8,6 +8,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from helpers import SCRIPTS, assert_codes, assert_refused, events
 from scripts.fit import fit
 
@@ -17,6 +18,7 @@ from resilient.keras import PreemptionCheckpoint
 from resilient.testing import Fault
 
 FIT = SCRIPTS / "fit.py"
+as_new_process = resilient.keras._fit._finished.clear  # what a new process would start with
 X = np.ones((8, 2), "float32")
 
 
@@ -64,8 +66,10 @@ def test_other_inputs_and_tf_keras(switches):
 def test_more_epochs_go_on_and_a_finished_fit_does_nothing():
     fit(epochs=2)
     files = {name: Path(name).read_text() for name in ("log.csv", "hooks-0", "history-0")}
+    as_new_process()
     fit(epochs=2)
     assert {name: Path(name).read_text() for name in files} == files
+    as_new_process()
     fit(epochs=3)
     assert json.loads(Path("history-0").read_text())[0] == [0, 1, 2]
     assert Path("hooks-0").read_text().count("batch") == 12
@@ -110,6 +114,7 @@ def test_the_best_file_patience_and_best_weights_survive():
     weights = {}
 
     def attempt(stop=None):
+        as_new_process()
         model = tiny(keras.optimizers.SGD(use_ema=True))
         best = {"monitor": "score", "mode": "min"}
         callbacks = [
@@ -140,7 +145,7 @@ def test_a_notice_does_not_wait_for_a_long_validation():
     callbacks = [PreemptionCheckpoint("run"), Stop()]
     with pytest.raises(Preempted):
         tiny().fit(X, X[:, 0], validation_data=endless, validation_steps=10**9, callbacks=callbacks)
-    assert resilient.load("run")["validation_data/position"] == 0
+    assert resilient.load("run")["model/optimizer/iterations"] == 1
 
 
 def test_indexed_input_seeks():
@@ -167,6 +172,7 @@ def test_indexed_input_seeks():
 
 def test_two_fits_need_two_directories():
     def attempt(stop=None, second="tune"):
+        as_new_process()
         model = tiny()
         model.fit(X, X[:, 0], epochs=2, callbacks=[PreemptionCheckpoint("train")], verbose=0)
         model.compile("adam", "mse")
@@ -180,6 +186,56 @@ def test_two_fits_need_two_directories():
     assert testing.differences("tune", "calm") == []
     with pytest.raises(ResilientError, match="a directory of its own"):
         attempt(second="train")
+
+
+def rows(context=None):
+    x = np.arange(16, dtype="float32").reshape(8, 2) / 16
+    return tf.data.Dataset.from_tensor_slices((x, x[:, 0])).shuffle(8, seed=0).batch(2)
+
+
+@pytest.mark.parametrize("validation", [rows, lambda: resilient.data.streamed(rows)])
+def test_a_shuffled_part_of_the_validation_data_is_the_same_after_a_seek(validation):
+    def attempt(directory, stop=None):
+        callbacks = [Script([0] * 4, {}, stop), PreemptionCheckpoint(directory)]
+        more = {"validation_data": validation(), "validation_steps": 2, "callbacks": callbacks}
+        return tiny().fit(resilient.data.streamed(rows), epochs=4, verbose=0, **more).history
+
+    with pytest.raises(Preempted):
+        attempt("run", 2)
+    history = attempt("run")
+    assert history == attempt("calm") and len(history["val_loss"]) == 4
+
+
+@pytest.mark.parametrize("meddling", [None, "reads", "freezes"])
+def test_a_resume_that_is_not_exact_says_so(capsys, meddling):
+    def attempt(stop=None):
+        model, dataset = tiny(), rows()
+
+        def meddle(epoch, logs):
+            if meddling == "reads":
+                next(iter(dataset))
+            model.layers[0].trainable = meddling != "freezes" or epoch != 1
+
+        meddler = keras.callbacks.LambdaCallback(on_epoch_end=meddle)
+        callbacks = [meddler, Script([0] * 3, {}, stop), PreemptionCheckpoint("run")]
+        model.fit(dataset, epochs=3, verbose=0, shuffle=False, callbacks=callbacks)
+
+    with pytest.raises(Preempted):
+        attempt(2)
+    attempt()
+    assert ("NOT EXACT" in capsys.readouterr().err) == bool(meddling)
+
+
+def test_a_generator_loses_no_batch_to_building_the_model(script):
+    path = script("""
+        import keras
+        with resilient.init().scope():
+            model = keras.Sequential([keras.layers.Dense(1, kernel_initializer="zeros")])
+            model.compile(keras.optimizers.SGD(0.0), "mae")
+        batches = ((np.ones((2, 1), "float32"), np.full((2, 1), n, "float32")) for n in range(99))
+        print("mean", model.fit(batches, steps_per_epoch=5, verbose=0).history["loss"])
+    """)
+    assert testing.run(path).output.count("mean [2.0]") == 2
 
 
 def test_refusals():

@@ -12,7 +12,6 @@ import functools
 import itertools
 import sys
 import time
-import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,12 +21,13 @@ import numpy as np
 import tensorflow as tf
 
 from resilient.errors import CheckpointError, ConfigError
+from resilient.keras._checks import Checks
 from resilient.keras._others import Others
 from resilient.log import log
 from resilient.loop.engine import Engine
 from resilient.loop.keeper import Position, RunKeeper
 from resilient.loop.options import Options
-from resilient.runtime import keras_private, private
+from resilient.runtime import keras_private
 from resilient.runtime.feed import Input
 
 _HOOKS = [
@@ -37,7 +37,7 @@ _HOOKS = [
     "on_epoch_end",
 ]
 _END_OF_INPUT = StopIteration, tf.errors.OutOfRangeError
-_finished: dict[Path, "weakref.WeakValueDictionary[int, Any]"] = {}  # weights, by run directory
+_finished: set[Path] = set()
 
 
 @dataclass
@@ -104,7 +104,8 @@ class Fit:
         fit.build()
         self._refuse_second_fit()
         state = {"model": model, "callbacks": self._others.states, "logs": _LastLogs(self)}
-        state |= fit.more_state()
+        self._checks = Checks(fit, model.distribute_strategy)
+        state |= {"checks": self._checks, **fit.more_state()}
         if clash := state.keys() & self._state.keys():
             raise ConfigError(f"The names {sorted(clash)} in state are the callback's own.")
         self._engine = Engine(self._options)
@@ -127,11 +128,11 @@ class Fit:
                 self._start_replay()
 
     def _refuse_second_fit(self) -> None:
-        earlier = _finished.get(self._directory)
-        if earlier and any(id(weight) in earlier for weight in self._model.weights):
+        if self._directory in _finished:
             raise ConfigError(
-                f"An earlier fit of this script has finished in {self._directory}. Give each fit a "
-                "PreemptionCheckpoint with a directory of its own."
+                f"An earlier fit in this process has finished in {self._directory}, and this one "
+                "would get its result. Give each fit a PreemptionCheckpoint with a directory of "
+                "its own. To repeat the same fit, start a new process."
             )
 
     def _prepare(self, begin_others: Callable[[], None], position: Position | None) -> None:
@@ -157,9 +158,11 @@ class Fit:
         fit, model = self._fit, self._model
         self._train = fit.step_function("train")
         self._reset_metrics = model.reset_metrics
+        source = fit.validation_input
+        self._rewind_validation = source._bookmark() if isinstance(source, Input) else lambda: None
         replacements: dict[str, Any] = {
             "train_function": self._guarded(self._train_or_skip),
-            "evaluate": self._guarded(model.evaluate),
+            "evaluate": self._guarded(functools.partial(self._evaluate_or_skip, model.evaluate)),
             "get_metrics_result": self._guarded(model.get_metrics_result),
             "reset_metrics": lambda: self._replayed or self._reset_metrics(),
         }
@@ -179,31 +182,48 @@ class Fit:
         self._next_word = time.monotonic() + 10
         if self._done:
             log.info("This fit has finished already, so it trains nothing.")
-        elif not self._seeks and not private.has_global_seed():
-            log.warning(
-                "No global seed is set, so a shuffle without a seed of its own resumes in another "
-                "order. Call keras.utils.set_random_seed, or use an input from resilient.data."
-            )
-        if self._done or self._seeks:
-            self._cleanup.enter_context(fit.starting_at(fit.epochs if self._done else place.epoch))
+            self._cleanup.enter_context(fit.starting_at(fit.epochs))
+        else:
+            self._checks.compare_layers()
 
     def _train_or_skip(self, iterator: Any) -> Any:
-        if self._replayed:
-            return self._skip(iterator, self._seeks)
-        if self._place.validating and self._seeks:  # The restored input is past the epoch's end.
-            raise StopIteration
-        return self._train(iterator)
+        fit, place, replayed = self._fit, self._place, self._replayed
+        if self._seeks:
+            if replayed:
+                return self._skip()
+            if place.validating:  # The restored input is past the epoch's end.
+                raise StopIteration
+            return self._train(iterator)
+        # An epoch's first batch shows whether a replay has found the same order.
+        check = not (replayed or place).calls and fit.can_train_on_drawn
+        if not (replayed or check):
+            return self._train(iterator)
+        batches = self._draw(iterator)
+        if check:
+            self._checks.first_batch((replayed or place).epoch, batches[0], replay=bool(replayed))
+        return self._skip() if replayed else fit.train_on(self._train, batches)
 
     def _test_or_skip(self, iterator: Any) -> Any:
-        if self._replayed is None:
+        if not self._replayed:
             return self._test(iterator)
-        if isinstance(self._fit.validation_input, Input):  # It is restored, so nothing is drawn.
-            raise StopIteration
-        return self._skip(iterator, False)
+        self._draw(iterator)
+        return self._skip()
 
-    def _skip(self, iterator: Any, seeks: bool) -> dict[str, Any]:
-        if not seeks and not list(itertools.islice(iterator, self._fit.batches_per_call)):
-            raise StopIteration
+    def _evaluate_or_skip(self, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        source = self._fit.validation_input
+        if self._replayed and (
+            isinstance(source, Input) or all(map(_is_array, tf.nest.flatten(source)))
+        ):
+            return {}  # Each validation gets the same batches, whatever came before.
+        self._rewind_validation()
+        return evaluate(*args, **kwargs)
+
+    def _draw(self, iterator: Any) -> list[Any]:
+        if batches := list(itertools.islice(iterator, self._fit.batches_per_call)):
+            return batches
+        raise StopIteration
+
+    def _skip(self) -> dict[str, Any]:
         self._engine.pause()
         return self._logs
 
@@ -246,6 +266,8 @@ class Fit:
         if (replayed.epoch, replayed.calls) == (self._place.epoch, self._place.calls):
             self._replayed = None
             self._model.stop_training = self._place.stopped
+        elif self._seeks and replayed.epoch < self._place.epoch:
+            self._model.stop_training = True  # to the epoch's end, where it is taken back
         elif time.monotonic() > self._next_word:
             self._next_word += 10
             log.info(
@@ -265,7 +287,9 @@ class Fit:
             self._engine.pause()
 
     def _on_epoch_end(self, call: Callable[[], None], epoch: int, logs: Any = None) -> None:
-        if self._replayed is None:
+        if self._replayed:
+            self._model.stop_training = False
+        else:
             self._keeper.unpin()
             call()
             self._others.epoch_ended()
@@ -281,14 +305,17 @@ class Fit:
             self._place = Place(self._place.epoch, 0, False, bool(self._model.stop_training), True)
             self._engine.boundary(self._step, last=True)
         self._end(None)
-        weights = {id(weight): weight for weight in self._model.weights}
-        _finished[self._directory] = weakref.WeakValueDictionary(weights)
+        _finished.add(self._directory)
 
     def _input_changed(self) -> CheckpointError:
         return CheckpointError(
             f"The checkpoint is at batch {self._place.calls} of epoch {self._place.epoch + 1}, "
             "which this fit never reaches. Resume with the same input and arguments."
         )
+
+
+def _is_array(column: Any) -> bool:
+    return column is None or hasattr(column, "shape")
 
 
 class _LastLogs:

@@ -1,6 +1,7 @@
 """What the iterators of `resilient.data` have in common."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any, Self
 
 import tensorflow as tf
@@ -36,11 +37,22 @@ class Input(tf.distribute.DistributedDataset):
         """For an iterator that doesn't end its epochs by itself."""
         return None
 
-    def _peek(self) -> Any:
-        state = self.get_state()
+    def _bookmark(self) -> Callable[[], None]:
+        """Gives a function that comes back to this place."""
+        state, drawn = self.get_state(), self._drawn
+
+        def rewind() -> None:
+            if self._drawn != drawn:
+                self.set_state(state)
+                self._drawn = drawn
+
+        return rewind
+
+    def _spec(self) -> Any:
+        rewind = self._bookmark()
         batch = next(self)
-        self.set_state(state)
-        return batch
+        rewind()
+        return tf.nest.map_structure(tf.type_spec_from_value, batch)
 
 
 inputs: "weakref.WeakSet[Input]" = weakref.WeakSet()  # all that are alive

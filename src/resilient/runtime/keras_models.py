@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from resilient.errors import ConfigError
 from resilient.log import log
-from resilient.runtime import keras_private, keras_shares, keras_steps
+from resilient.runtime import keras_private, keras_shares, keras_steps, private
 
 
 @functools.cache
@@ -31,10 +31,7 @@ def compile_in_scope(original: Any, model: Any, *args: Any, **kwargs: Any) -> An
 def build(original: Any, model: Any, iterator: Any = None, data_batch: Any = None) -> None:
     """Builds from this worker's part of a batch, since only shapes matter."""
     if iterator is not None:
-        _, _, batches = next(iter(iterator))
-        data_batch = next(batches, None)
-        if data_batch is None:
-            raise ConfigError("The input has no batches. Is it smaller than a batch that it drops?")
+        data_batch = _first_batch(model, iterator)
     if type(model).call is not keras.Model.call:  # A GAN may have only a train_step.
         part = keras_steps.local_parts(model.distribute_strategy, data_batch)[0]
         original(model, data_batch=part)
@@ -46,6 +43,17 @@ def build(original: Any, model: Any, iterator: Any = None, data_batch: Any = Non
                     f"{owner.name!r} was made outside strategy.scope(), so each worker would keep "
                     "its own. Make optimizers and metrics in the scope, as you do the model."
                 )
+
+
+def _first_batch(model: Any, epochs: Any) -> Any:
+    """Its description if that will do: an iterator reads ahead, and a generator would lose that."""
+    spec = private.local_spec(keras_private.source(epochs).element_spec)
+    shapes = [each.shape for each in tf.nest.flatten(spec) if each is not None]
+    known = all(s.rank is not None and (model.built or s[1:].is_fully_defined()) for s in shapes)
+    batch = spec if known else next(next(iter(epochs))[2], None)
+    if batch is None or epochs.num_batches == 0:
+        raise ConfigError("The input has no batches. Is it smaller than a batch that it drops?")
+    return batch
 
 
 def make_function(original: Any, model: Any, step: Any) -> Any:
@@ -100,6 +108,7 @@ class _Order:
         mine = tf.constant([keras_private.global_seed() or 0], tf.int64)
         seeds = strategy.experimental_distribute_values_from_function(lambda _: mine)
         self._seed, self._dataset = int(strategy.gather(seeds, 0)[0]), dataset
+        self.element_spec = dataset.element_spec
         return self
 
     def __iter__(self) -> Iterator[Any]:

@@ -104,9 +104,13 @@ def is_array_adapter(adapter: Any) -> bool:
     return isinstance(adapter, locate("shuffle")[0])
 
 
+def source(epochs: Any) -> Any:
+    return _attribute(epochs, "_distributed_dataset")
+
+
 def wrap_source(epochs: Any, wrap: Callable[[Any], Any]) -> None:
     """Replaces the iterable from which an epoch iterator makes its iterators."""
-    epochs._distributed_dataset = wrap(_attribute(epochs, "_distributed_dataset"))
+    epochs._distributed_dataset = wrap(source(epochs))
 
 
 # What Keras's own callbacks remember from batch to batch or epoch to epoch, and where they write.
@@ -204,6 +208,7 @@ class FitCall:
                 "on the TensorFlow backend, or of tf_keras, in a version that resilient supports."
             ) from None
         self.validates = self.validation_input is not None
+        self._on_batch = functools.cache(_on_batch)
 
     @property
     def batches_per_call(self) -> int:
@@ -213,15 +218,14 @@ class FitCall:
         )
 
     def more_state(self) -> dict[str, Any]:
-        inputs = {"data": self.input, "validation_data": self.validation_input}
-        state = {name: each for name, each in inputs.items() if hasattr(each, "_peek")}
+        state = {"data": self.input} if hasattr(self.input, "_bookmark") else {}
         if self._legacy:  # Its compiled metrics hang on no attribute that a search follows.
             state["metrics"] = self._model.metrics
         return state
 
     def _batch_spec(self) -> Any:
-        if hasattr(self.input, "_peek"):
-            return tf.nest.map_structure(tf.type_spec_from_value, self.input._peek())
+        if hasattr(self.input, "_bookmark"):
+            return self.input._spec()
         return self._dataset.element_spec
 
     def build(self) -> None:
@@ -232,7 +236,7 @@ class FitCall:
         # If this fails, so will the first step or the check after it, with a better message.
         with contextlib.suppress(Exception):
             if self._legacy:
-                _on_batch(model.train_function).get_concrete_function(self._batch_spec())
+                self._on_batch(model.train_function).get_concrete_function(self._batch_spec())
             elif any(
                 not part.built for part in (model._compile_metrics, model._compile_loss) if part
             ):
@@ -254,12 +258,22 @@ class FitCall:
         getattr(self._model, f"make_{kind}_function")()
         function = getattr(self._model, f"{kind}_function")
         source = self.input if kind == "train" else self.validation_input
-        if not (self._legacy and hasattr(source, "_peek")):
+        if not (self._legacy and hasattr(source, "_bookmark")):
             return function
         if self.batches_per_call > 1:
             raise ConfigError("With tf_keras, resilient.data input needs steps_per_execution=1.")
-        on_batch = _on_batch(function)
+        on_batch = self._on_batch(function)
         return lambda iterator: on_batch(next(iterator))
+
+    def train_on(self, function: Callable[[Any], Any], batches: list[Any]) -> Any:
+        """Calls what `step_function` gave on batches that are drawn already."""
+        if self._legacy and not hasattr(self.input, "_bookmark"):
+            return self._on_batch(function)(*batches)
+        return function(iter(batches))
+
+    @property
+    def can_train_on_drawn(self) -> bool:
+        return not self._legacy or self.batches_per_call == 1
 
     def starting_at(self, epoch: int) -> contextlib.AbstractContextManager[None]:
         if self._legacy:
@@ -268,10 +282,14 @@ class FitCall:
             )
         return replaced(self._model, {"_initial_epoch": epoch})
 
+    def trainable(self) -> list[bool]:
+        return [bool(layer.trainable) for layer in self._model._flatten_layers()]
+
     def forget_epoch_length(self) -> None:
-        """Keras cuts epochs to the length of the first that it sees, which a seek would change."""
-        if not self._legacy and hasattr(self.input, "_peek"):
+        """Keras cuts epochs to the length of the first that it sees, and counts across them."""
+        if not self._legacy and hasattr(self.input, "_bookmark"):
             self._epochs._num_batches = self._epochs.data_adapter.num_batches
+            self._epochs._steps_seen = 0
 
 
 def _on_batch(function: Any) -> Any:
@@ -292,8 +310,9 @@ def accept_input(kind: type) -> None:
     try:
         from keras.src.trainers import data_adapters
         from keras.src.trainers.data_adapters.data_adapter import DataAdapter
+        from keras.src.trainers.epoch_iterator import EpochIterator
 
-        choose = data_adapters.get_data_adapter
+        choose, reset = data_adapters.get_data_adapter, EpochIterator.reset
     except (ImportError, AttributeError):  # Then `fit` refuses the input, and loops still work.
         return
     if getattr(choose, "accepts", None) is kind:
@@ -303,7 +322,7 @@ def accept_input(kind: type) -> None:
         def __init__(self, data: Any, steps: int | None) -> None:
             self._data = data
             self._steps = data._batches_per_epoch() and (steps or data._batches_per_epoch())
-            self._looking = True  # Before its first reset Keras only looks, to build the model.
+            self.rewind = data._bookmark()
 
         @property
         def num_batches(self) -> int | None:
@@ -312,15 +331,16 @@ def accept_input(kind: type) -> None:
         def get_tf_dataset(self) -> "Adapter":
             return self
 
-        def on_epoch_end(self) -> None:
-            self._looking = False
+        @functools.cached_property
+        def element_spec(self) -> Any:
+            return self._data._spec()
 
         def __iter__(self) -> "Adapter":
             return self
 
         def __next__(self) -> Any:
             try:
-                return self._data._peek() if self._looking else next(self._data)
+                return next(self._data)
             except StopIteration:  # Keras expects none from an iterator that isn't TensorFlow's.
                 raise tf.errors.OutOfRangeError(None, None, "The epoch has ended.") from None
 
@@ -332,5 +352,12 @@ def accept_input(kind: type) -> None:
                 raise ConfigError(f"With resilient.data input, {name} must be part of each batch.")
         return Adapter(x, options.get("steps_per_epoch"))
 
+    def reset_and_rewind(epochs: Any) -> None:
+        """Keras resets after a look at the first batch, and before each validation."""
+        reset(epochs)
+        if isinstance(epochs.data_adapter, Adapter):
+            epochs.data_adapter.rewind()
+
+    EpochIterator.reset = reset_and_rewind
     choose_ours_first.accepts = kind  # type: ignore[attr-defined]
     data_adapters.get_data_adapter = choose_ours_first

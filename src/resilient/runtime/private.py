@@ -26,10 +26,6 @@ def runtime_started() -> bool:
     return context.context()._context_handle is not None
 
 
-def has_global_seed() -> bool:
-    return context.global_seed() is not None
-
-
 def comes_from_a_peer(error: BaseException) -> bool:
     """Whether `error` is a collective's report of trouble elsewhere."""
     return isinstance(error, tf.errors.OpError) and bool(_FROM_A_PEER.search(error.message))
@@ -102,6 +98,16 @@ class CoordinationService:
         if mine:
             self.delete(_SIGTERM_KEY)  # Or the next loop in this process would hear it again.
         return mine
+
+
+def local_spec(spec: Any) -> Any:
+    """One replica's part of a distributed dataset's `element_spec`. An absent column is None."""
+
+    def local(column: Any) -> Any:
+        column = getattr(column, "_value_specs", [column])[0]
+        return column if hasattr(column, "shape") else None
+
+    return tf.nest.map_structure(local, spec)
 
 
 def read(variable: tf.Variable) -> np.ndarray:

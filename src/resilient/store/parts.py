@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import os
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -9,12 +10,24 @@ from pathlib import Path
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+from absl import logging as absl_logging
 
 from resilient.store import files
 
 # Orbax asks JAX which process it is, and JAX would take the accelerators' memory to answer.
 if not jax.config.values["jax_platforms"]:
     jax.config.update("jax_platforms", "cpu")
+
+
+_calls: list[object] = []  # ours to Orbax that are under way
+
+
+def _is_worth_showing(record: logging.LogRecord) -> bool:
+    """Orbax logs dozens of lines for each call, at the level that `absl.app` shows by default."""
+    return not (_calls and record.levelno == logging.INFO and "/orbax/" in record.pathname)
+
+
+absl_logging.get_absl_logger().addFilter(_is_worth_showing)
 
 
 @functools.cache
@@ -34,13 +47,15 @@ def _checkpointer() -> ocp.Checkpointer:
 
 
 @contextlib.contextmanager
-def _plain_name(path: Path) -> Iterator[Path]:
-    """Another name for `path`. Orbax takes paths for patterns, so "[" or "\\" misleads it."""
+def _calling_orbax(path: Path) -> Iterator[Path]:
+    """Gives another name for `path`: Orbax takes it for a pattern, so "[" or "\\" misleads it."""
     descriptor = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
+    _calls.append(path)
     try:
         alias = Path(f"/proc/self/fd/{descriptor}")
         yield alias / path.name if alias.is_dir() else path
     finally:
+        _calls.remove(path)
         os.close(descriptor)
 
 
@@ -48,7 +63,7 @@ def write(path: Path, blocks: Mapping[str, np.ndarray]) -> dict[str, int]:
     """Writes `blocks` durably. Gives the size of each file, by its path in the checkpoint."""
     if not blocks:
         return {}
-    with _plain_name(path) as name:
+    with _calling_orbax(path) as name:
         _checkpointer().save(name, dict(blocks))
     written = sorted(path.rglob("*"))
     for each in [*written, path, path.parent]:
@@ -58,8 +73,8 @@ def write(path: Path, blocks: Mapping[str, np.ndarray]) -> dict[str, int]:
 
 def read(path: Path, blocks: Collection[str], limit: int) -> dict[str, np.ndarray]:
     """Reads the named blocks, unless the part claims to hold more than `limit` bytes."""
-    checkpointer = _checkpointer()
-    with _plain_name(path) as name:
+    with _calling_orbax(path) as name:
+        checkpointer = _checkpointer()
         described = checkpointer.metadata(name).item_metadata.tree.values()
         if sum(np.prod(b.shape, dtype=float) * b.dtype.itemsize for b in described) > limit:
             raise ValueError("its arrays are larger than its files")

@@ -1,0 +1,44 @@
+"""Signs that a resumed fit isn't where it was, from things that we can see but not restore."""
+
+from typing import Any
+
+from resilient.cluster import Cluster
+from resilient.data._batches import fingerprint
+from resilient.log import log
+from resilient.runtime.keras_private import FitCall
+
+
+class Checks:
+    _mirrored = True
+
+    def __init__(self, fit: FitCall, strategy: Any) -> None:
+        self._fit = fit
+        self._strategy = strategy
+        self._reader = [Cluster.from_env().rank, strategy.num_replicas_in_sync]
+        self._first: list[Any] = [None, None, None]  # epoch, reader, fingerprint
+        self._trainable: list[bool] = []
+
+    def first_batch(self, epoch: int, batch: Any, *, replay: bool) -> None:
+        parts = list(self._strategy.experimental_local_results(batch))
+        if not replay:
+            self._first = [epoch, self._reader, fingerprint(parts)]
+        elif self._first[:2] == [epoch, self._reader] and self._first[2] != fingerprint(parts):
+            log.warning(
+                "THIS RESUME IS NOT EXACT: epoch %d begins with another batch than before, so "
+                "records may be repeated or missed in it. Seed every shuffle and generator, and "
+                "let no callback read the training dataset; or use an input from resilient.data.",
+                epoch + 1,
+            )
+
+    def compare_layers(self) -> None:
+        if self._trainable != self._fit.trainable():
+            log.warning(
+                "THIS RESUME IS NOT EXACT: other layers are frozen now than at the checkpoint. A "
+                "callback that freezes layers must do so again in its set_state."
+            )
+
+    def get_state(self) -> Any:
+        return {"first_batch": self._first, "trainable": self._fit.trainable()}
+
+    def set_state(self, state: Any) -> None:
+        self._first, self._trainable = state["first_batch"], state["trainable"]
