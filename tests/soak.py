@@ -133,8 +133,8 @@ def run_once(keras, workers, folder, options, kind=None, faults=()):
 
 def soak(seed, scratch, lost):
     rng = random.Random(seed)
-    keras = rng.choice(["indexed", "streamed", "dataset"]) if seed % 2 else None
-    workers = rng.choice([2, 2, 4] if keras else [2, 2, 3, 4])
+    keras = rng.choice(["indexed", "streamed", "dataset"]) if seed % 3 == 1 else None
+    workers = rng.choice([2, 2, 2, 2, 4] if keras else [2, 2, 2, 3, 4])
     options = {
         "rescue": rng.choice([True, "every_step"]),
         "save_every_steps": rng.choice([None, 9]),

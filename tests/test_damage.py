@@ -156,7 +156,7 @@ def test_a_copied_and_a_moved_directory():
 
 def test_one_workers_damaged_part_sends_all_back(toy, undisturbed):
     toy(steps=6, save_every_steps=3, walkers=True)
-    flip(max(Path("run/step-00000006/part-1").rglob("d/*"), key=lambda p: p.stat().st_size))
+    flip(max(Path("run/step-00000006/part-1").rglob("0"), key=lambda p: p.stat().st_size))
     run = toy(walkers=True)
     assert [steps[0] for steps in run.attempts[0].steps] == [3, 3]
     assert_same(run, undisturbed(walkers=True))

@@ -80,3 +80,23 @@ def test_the_journal_outlives_a_torn_line(tmp_path):
 def test_loading_an_empty_directory():
     with pytest.raises(resilient.ResilientError, match="holds no checkpoint"):
         resilient.load("nowhere")
+
+
+def test_large_arrays_that_differ_are_found_and_a_single_one_is_split(script):
+    path = script("""
+        resilient.init()
+        own, huge = np.zeros(1 << 20, np.int32), np.arange(1 << 21, dtype=np.int32)
+        own[-1] = rank
+        with resilient.Loop("run", {"own": tf.Variable(own), "huge": tf.Variable(huge)}) as loop:
+            list(loop.steps(1))
+    """)
+    assert_codes(testing.run(path), [0, 0])
+    assert [resilient.load("run", worker=rank)["own"][-1] for rank in (0, 1)] == [0, 1]
+    assert (resilient.load("run")["huge"] == np.arange(1 << 21)).all()
+    manifest = json.loads(Path("run/step-00000001/manifest.json").read_text())
+    [huge] = [entry for entry in manifest["arrays"] if entry["name"] == "huge"]
+    assert [(part, size) for part, _, _, size in huge["pieces"]] == [
+        ("part-0", 4 << 20),
+        ("part-1", 4 << 20),
+    ]
+    assert sum(manifest["files"].values()) == pytest.approx(16 << 20, rel=0.01)

@@ -1,20 +1,20 @@
-"""The process that workers are forked from: `python -m resilient.launch.parent FD [MODULE...]`.
+"""The process that workers are forked from: `python -m resilient.launch.parent FD`.
 
-It imports the modules once, so that its workers needn't. It outlives a launcher that is killed
+It imports heavy modules once, so that its workers needn't. It outlives a launcher that is killed
 just long enough to end every worker, with all that the worker started.
 """
 
 import contextlib
 import ctypes
 import gc
-import importlib
+import json
 import os
 import select
 import signal
 import socket
 import sys
 
-from resilient.launch import worker
+from resilient.launch import imports, worker
 
 _PR_SET_PDEATHSIG = 1
 
@@ -35,7 +35,10 @@ def serve(control: socket.socket) -> list[int] | None:
             _reap(statuses)
         if control.fileno() not in ready:
             continue
-        message, descriptors, _, _ = socket.recv_fds(control, 1, 8)
+        try:
+            message, descriptors, _, _ = socket.recv_fds(control, 1, 8)
+        except ConnectionResetError:  # The launcher has gone, with our word to it unread.
+            message = b""
         if not message:
             for pid in statuses:
                 _kill_group(pid)
@@ -90,10 +93,12 @@ def _die_with(parent: int) -> None:
 
 
 if __name__ == "__main__":
-    for module in sys.argv[2:]:
-        importlib.import_module(module)
+    launcher = socket.socket(fileno=int(sys.argv[1]))
+    with launcher.makefile("rb", buffering=0) as lines:
+        preloaded = imports.preload(json.loads(lines.readline()))
     gc.freeze()  # A collection in a worker would copy every page that these modules lie on.
-    request = serve(socket.socket(fileno=int(sys.argv[1])))
+    launcher.sendall(imports.why_forking_is_unsafe().encode() + b"\n")
+    request = serve(launcher)
     if request is None:
         os._exit(0)
-    worker.run(*request)
+    worker.run(preloaded, *request)

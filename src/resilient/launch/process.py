@@ -8,45 +8,56 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import psutil
 
 from resilient.errors import ResilientError
+from resilient.launch.imports import Imports
 from resilient.launch.worker import Request
 
 Message = dict[str, Any]
 
+_IMPORT_SECONDS = 600.0
 _OUTPUT_SECONDS = 1.0  # A process that left the worker's group may hold its output open.
 
 
 class Parent:
     """A process from which workers are forked. It ends them all when it is closed."""
 
-    def __init__(self, modules: Sequence[str] = (), env: Mapping[str, str] | None = None) -> None:
+    def __init__(self, imports: Imports = (), env: Mapping[str, str] | None = None) -> None:
         self._control, theirs = socket.socketpair()
+        self._forked = False
+        self._obstacle: str | None = None
         with theirs:
             self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "resilient.launch.parent",
-                    str(theirs.fileno()),
-                    *modules,
-                ],
+                [sys.executable, "-P", "-m", "resilient.launch.parent", str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
+                # Each worker that starts cold has shown what importing prints.
+                stderr=subprocess.DEVNULL if imports else None,
                 pass_fds=[theirs.fileno()],
                 env=env,
                 start_new_session=True,  # Ctrl-C is for the launcher alone.
             )
+        self._control.sendall(json.dumps(imports).encode() + b"\n")
+
+    def obstacle(self) -> str:
+        """Waits for the imports. Then tells why workers can't be forked from it, if they can't."""
+        if self._obstacle is None:
+            self._control.settimeout(_IMPORT_SECONDS)
+            line = b""
+            with contextlib.suppress(OSError), self._control.makefile("rb") as lines:
+                line = lines.readline()
+            self._obstacle = line.decode().strip() if line else "its imports failed"
+        return self._obstacle if self.alive or self._obstacle else "it has died"
 
     @property
     def alive(self) -> bool:
         return self._process.poll() is None
 
     def fork(self, descriptors: list[int]) -> None:
+        self._forked = True
         try:
             socket.send_fds(self._control, [b"f"], descriptors)
         except OSError as error:
@@ -55,7 +66,7 @@ class Parent:
     def close(self) -> None:
         self._control.close()
         try:
-            self._process.wait(2)
+            self._process.wait(2 if self._forked else 0)
         except subprocess.TimeoutExpired:  # still importing, so it has no workers
             self._process.kill()
             self._process.wait()

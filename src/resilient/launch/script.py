@@ -18,7 +18,7 @@ _CODE = types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type
 _keep_alive: list[types.ModuleType] = []
 
 
-def run(argv: list[str]) -> None:
+def run(argv: list[str], *, quick_exit: bool) -> None:
     """Unlike `runpy`, leaves `__main__` in place for threads and `atexit`."""
     path = os.path.abspath(argv[0])
     main = types.ModuleType("__main__")
@@ -31,7 +31,7 @@ def run(argv: list[str]) -> None:
     sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
     code = _execute(path, main)
     del main
-    if "tensorflow" in inherited:
+    if quick_exit and "tensorflow" in sys.modules:
         _exit_quickly(code, inherited)
     sys.exit(code)
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from resilient import hooks
-from resilient.launch import script
+from resilient.launch import imports, script
 
 _PROGRESS_SECONDS = 0.1
 
@@ -27,6 +27,7 @@ class Request:
     pauses: list[tuple[str, int | None]] = field(default_factory=list)  # (phase, step or any)
     every_step: bool = False  # whether to report every step, not just a few a second
     directory: str | None = None  # replaces the run directory that the script names
+    learn: bool = False  # whether to report how the script imports TensorFlow, or check it
 
 
 class _Reporter(hooks.Observer):
@@ -38,9 +39,13 @@ class _Reporter(hooks.Observer):
         self._sending = threading.Lock()
         self._pausing = threading.Lock()
         self._next_progress = 0.0
+        self.watch: imports.Watch | None = None
         self._directories: dict[Path, Path] = {}
 
     def reached(self, phase: str, step: int | None = None) -> None:
+        if self.watch:  # The script has its imports behind it.
+            self.watch.end()
+            self.watch = None
         if phase == "step" and (self._request.every_step or time.monotonic() > self._next_progress):
             self._next_progress = time.monotonic() + _PROGRESS_SECONDS
             self._send({"event": "step", "step": step})
@@ -70,7 +75,9 @@ class _Reporter(hooks.Observer):
             self._channel.sendall(json.dumps(message).encode() + b"\n")
 
 
-def run(channel_descriptor: int, hurry: int, stdout: int, stderr: int) -> None:
+def run(
+    preloaded: imports.Preloaded, channel_descriptor: int, hurry: int, stdout: int, stderr: int
+) -> None:
     for descriptor, target, stream in [(stdout, 1, sys.stdout), (stderr, 2, sys.stderr)]:
         os.dup2(descriptor, target)
         os.close(descriptor)
@@ -83,8 +90,10 @@ def run(channel_descriptor: int, hurry: int, stdout: int, stderr: int) -> None:
         request = Request(**json.loads(lines.readline()))
     os.chdir(request.cwd)
     os.environ.clear()
-    os.environ.update(request.env)
+    os.environ.update(preloaded.own_env | request.env)
     if "numpy.random" in sys.modules:  # or all workers would share the parent's draws
         sys.modules["numpy.random"].seed()
-    hooks.observer = _Reporter(channel, hurry, request)
-    script.run(request.argv)
+    hooks.observer = reporter = _Reporter(channel, hurry, request)
+    if request.learn:
+        reporter.watch = imports.Watch(preloaded, reporter.recorded)
+    script.run(request.argv, quick_exit=request.learn or bool(preloaded.imports))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from resilient.errors import PeerLostError, ResilientError, StalledError
 from resilient.loop.group import Abandoned, Group
 
-_HEALTH_INTERVAL = 0.1
+_HEALTH_INTERVAL = 0.5
 _HEALTH_TIMEOUT = 8.0  # just inside TensorFlow's own limit on heartbeats
 _MESSAGE_SECONDS = 1.0  # A write to a frozen leader never returns.
 _FAREWELL_SECONDS = 5.0
@@ -38,6 +38,7 @@ class Alarm:
         self._settle = settle
         self._lock = threading.Lock()
         self._leaving = False
+        self._suspicious = threading.Event()  # cuts short the wait between checks of health
         self._settled = threading.Event()
         self._unwinding = threading.Event()
         self._threads: list[threading.Thread] = []
@@ -89,9 +90,14 @@ class Alarm:
             self._sound(Failure(*failure))
 
     def _watch_health(self, peer: int) -> None:
-        while not self.ended.wait(_HEALTH_INTERVAL):
+        while not self.ended.wait(0.02 if self._suspicious.wait(_HEALTH_INTERVAL) else 0):
             if not self._group.service.answers(peer, _HEALTH_TIMEOUT):
                 raise PeerLostError(f"worker {peer} is dead or out of reach")
+
+    def await_cause(self, seconds: float) -> None:
+        """After a collective has failed: waits to learn why, from a peer or from its silence."""
+        self._suspicious.set()
+        self.ended.wait(seconds)
 
     def _wind_down(self) -> None:
         _briefly(self._publish, _MESSAGE_SECONDS / 2)
@@ -133,6 +139,7 @@ class Alarm:
         """Ends the threads: one that came back from TensorFlow at exit would abort the process."""
         with self._lock:
             self.ended.set()
+        self._suspicious.set()
         _briefly(lambda: (self._group.put("failure"), wake()))
         limit = time.monotonic() + _MESSAGE_SECONDS
         for thread in self._threads:

@@ -21,7 +21,7 @@ from resilient.notices.notice import Notice
 from resilient.protocol.agreement import Agreement, Order, Report, Task, decide
 from resilient.protocol.countdown import Countdown
 
-_TICK = 0.02
+_TICK = 0.05
 _SWALLOWED_SECONDS = 3.0  # TensorFlow looks at its own handler's flag once a second.
 
 

@@ -232,7 +232,7 @@ class Engine:
             return
         alarm = self.alarm
         if private.comes_from_a_peer(error):
-            alarm.ended.wait(_ECHO_SECONDS)
+            alarm.await_cause(_ECHO_SECONDS)
         if private.is_connection_error(error):
             alarm.raise_for(PeerLostError(f"a collective failed: {error!s:.300}"))
         elif _is_departure(error):

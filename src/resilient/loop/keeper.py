@@ -110,6 +110,8 @@ class RunKeeper:
         after_first = before == self._first_step < step
         if after_first and self._state:
             self._state.warn_of_unsaved_input()
+            if not self._save_early:
+                self._engine.alarm.spawn("warm-up", lambda: saving.parts().warm_up())
             if not self._engine.options.rescue:
                 self._light_snapshot()  # The first step makes variables that we may have to refuse.
         if step > before:
@@ -183,7 +185,7 @@ class RunKeeper:
     def _write(self, snapshot: Snapshot, kind: str, start: float) -> None:
         assert self._attempt
         engine = self._engine
-        own = saving.save(engine.group, self._attempt, snapshot, kind)
+        own = saving.save(engine.group, self._attempt, snapshot, kind, self._drifting)
         arrays = snapshot.arrays
         if diverged := [n for n in own if n in arrays and arrays[n].role is Role.TRAINABLE]:
             log.warning(

@@ -12,8 +12,9 @@ from typing import Any
 
 from resilient import hooks
 from resilient.loop.restoring import last_saved
+from resilient.loop.saving import parts
 from resilient.store import directory as run_directory
-from resilient.store import files, layout, parts
+from resilient.store import files, layout
 from resilient.store.arrays import Array, Role, Snapshot
 from resilient.store.attempt import Attempt
 from resilient.store.lease import Lease
@@ -127,7 +128,7 @@ class Rescue:
 
 
 def _write_part(folder: Path, share: layout.Share) -> dict[str, Any]:
-    written = parts.write(folder / share.part, share.blocks)
+    written = parts().write(folder / share.part, share.blocks)
     return {"entries": [vars(entry) for entry in share.entries], "files": written}
 
 

@@ -1,45 +1,87 @@
 """Writing one checkpoint, with all workers taking part."""
 
 import re
+import shutil
+import threading
 import time
+from collections.abc import Collection
 from typing import Any
 
 from resilient import hooks
 from resilient.errors import CheckpointError, ConfigError
 from resilient.loop.group import Group
-from resilient.store import layout, parts
+from resilient.store import layout
 from resilient.store.arrays import Snapshot
 from resilient.store.attempt import Attempt
 from resilient.store.manifest import Entry, Manifest
 
 
-def save(group: Group, attempt: Attempt, snapshot: Snapshot, kind: str) -> list[str]:
-    """Returns once the checkpoint is committed. Gives the arrays that differ between workers."""
-    step = snapshot.step
-    hooks.observer.reached("save", step)
-    fingerprints = {name: array.fingerprint for name, array in snapshot.arrays.items()}
-    own: list[str] = group.exchange("save", [step, snapshot.notes["position"], fingerprints], _plan)
-    share = layout.share(snapshot.arrays, set(own), group.rank, group.size)
+def save(
+    group: Group, attempt: Attempt, snapshot: Snapshot, kind: str, drifting: Collection[str]
+) -> list[str]:
+    """Returns once the checkpoint is committed. Gives the arrays that differ between workers.
+
+    Large arrays that weren't `drifting` before are taken to be equal, so that their checksums can
+    be worked out during the write. If one turns out to differ, the save is done again.
+    """
+    hooks.observer.reached("save", snapshot.step)
+    trusted = {n for n, a in snapshot.arrays.items() if a.data.size >= layout.SMALL} - set(drifting)
+    own = _save(group, attempt, snapshot, kind, trusted)
+    if own is None:
+        own = _save(group, attempt, snapshot, kind, set())
+    assert own is not None
+    return own
+
+
+def _save(
+    group: Group, attempt: Attempt, snapshot: Snapshot, kind: str, trusted: set[str]
+) -> list[str] | None:
+    step, arrays = snapshot.step, snapshot.arrays
+    marks = {
+        n: f"{a.dtype}{a.shape}{a.data.size}" if n in trusted else a.fingerprint
+        for n, a in arrays.items()
+    }
+    own: list[str] = group.exchange("save", [step, snapshot.notes["position"], marks], _plan)
+    share = layout.share(arrays, set(own), group.rank, group.size)
     hooks.observer.reached("write", step)
 
-    def commit(shares: list[Any]) -> None:
-        entries = layout.merge([[Entry.from_json(e) for e in each] for each, _ in shares])
-        files = {name: size for _, written in shares for name, size in written.items()}
+    def commit(shares: list[Any]) -> bool:
+        if any(checksums != shares[0][2] for *_, checksums in shares):
+            shutil.rmtree(draft)
+            return False
+        entries = layout.merge([[Entry.from_json(e) for e in each] for each, *_ in shares])
+        files = {name: size for _, written, _ in shares for name, size in written.items()}
         manifest = Manifest(step, group.size, kind, time.time(), entries, files, snapshot.notes)
         attempt.commit(draft, manifest)
+        return True
+
+    def describe() -> tuple[list[Any], list[str]]:
+        checksums = [arrays[name].checksum for name in sorted(trusted - set(own))]
+        return [vars(entry) for entry in share.entries], checksums
 
     draft = attempt.folder / f"step-{step}"
     try:
         attempt.draft(draft.name)
-        written = parts.write(draft / share.part, share.blocks)
+        described: list[Any] = []
+        helper = threading.Thread(target=lambda: described.extend(describe()), daemon=True)
+        helper.start()
+        written = parts().write(draft / share.part, share.blocks)
+        helper.join()
         hooks.observer.reached("written", step)
-        group.exchange("save", [[vars(entry) for entry in share.entries], written], commit)
+        entries, checksums = described or describe()
+        return own if group.exchange("save", [entries, written, checksums], commit) else None
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
         raise CheckpointError(
             f"Step {step} could not be saved in {attempt.directory}: {_cause(error)}\nEarlier "
             "checkpoints are whole. Free some space or mend the file system, then start again."
         ) from error
-    return own
+
+
+def parts() -> Any:
+    """The module that writes with Orbax. A resume needs none of it, so it is imported late."""
+    from resilient.store import parts
+
+    return parts
 
 
 def _cause(error: Exception) -> str:

@@ -1,5 +1,6 @@
 """The user's `state` as arrays, and back."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -106,7 +107,9 @@ class State:
             if name in head_start:
                 stateful.set(head_start[name].value())
             stateful.set(arrays[name].value())
-        self._waiting = {name: arrays[name] for name in sorted(waiting)}
+        self._waiting = {
+            n: dataclasses.replace(arrays[n], data=arrays[n].data.copy()) for n in sorted(waiting)
+        }
         if waiting and not self._attachments:
             self._attachments = late.Attachments(found, self._restore_attached)
 

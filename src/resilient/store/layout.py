@@ -10,9 +10,10 @@ from resilient.store.manifest import Entry, Piece
 
 # Orbax spends about a millisecond on each array, so small ones are copied together. A copy of a
 # large one costs more than that.
-_SMALL = 1 << 20
+SMALL = 1 << 20
+_LARGEST_BLOCK = 1 << 30
 _PACKED_BLOCK = 8 << 20
-_ALIGNMENT = 64  # lets TensorFlow use restored bytes where they lie
+_ALIGNMENT = 64  # so that an array can be read where it lies
 
 
 @dataclass
@@ -21,7 +22,15 @@ class Share:
 
     part: str
     blocks: dict[str, np.ndarray] = field(default_factory=dict)
-    entries: list[Entry] = field(default_factory=list)  # with this part's pieces only
+    placed: list[tuple[str, Array, tuple[Piece, ...], int | None]] = field(default_factory=list)
+
+    @property
+    def entries(self) -> list[Entry]:
+        """With this part's pieces only. They need checksums, which the blocks needn't wait for."""
+        return [
+            Entry(name, array.dtype, array.shape, array.role, array.checksum, pieces, worker)
+            for name, array, pieces, worker in self.placed
+        ]
 
 
 def share(
@@ -69,12 +78,12 @@ class _Builder:
 
     def add(self, name: str, array: Array, span: slice, worker: int | None) -> None:
         data = array.data[span]
-        pieces = (self._place(data),) if data.size else ()
-        entry = Entry(name, array.dtype, array.shape, array.role, array.checksum, pieces, worker)
-        self._share.entries.append(entry)
+        starts = range(0, data.size, _LARGEST_BLOCK)
+        pieces = tuple(self._place(data[start : start + _LARGEST_BLOCK]) for start in starts)
+        self._share.placed.append((name, array, pieces, worker))
 
     def _place(self, data: np.ndarray) -> Piece:
-        if data.size >= _SMALL:
+        if data.size >= SMALL:
             block = f"large{len(self._share.blocks)}"
             self._share.blocks[block] = data
             return Piece(self._share.part, block, 0, data.size)

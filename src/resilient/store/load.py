@@ -1,6 +1,8 @@
 """Reading checkpoints, with every checksum verified."""
 
+import heapq
 import math
+import mmap
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,9 +14,10 @@ from resilient.errors import CheckpointError, DamagedCheckpointError
 from resilient.log import listing, log
 from resilient.store import directory as run_directory
 from resilient.store import manifest as manifests
-from resilient.store import parts
 from resilient.store.arrays import OBJECT, Array, Role
-from resilient.store.manifest import Entry, Manifest
+from resilient.store.manifest import Entry, Manifest, block_file
+
+_MOST_MAPS = 256
 
 
 def load(
@@ -58,25 +61,32 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, np.ndarray]]:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _leaves(f"{name}/{key}", item)
     elif value is not None:
-        yield name, np.asarray(value)
+        yield name, np.array(value)
 
 
 def read_arrays(folder: Path, manifest: Manifest, entries: Sequence[Entry]) -> dict[str, Array]:
-    """Reads `entries` of the checkpoint in `folder`, or raises `DamagedCheckpointError`."""
+    """Reads `entries` of the checkpoint in `folder`, or raises `DamagedCheckpointError`.
+
+    The arrays lie in the mapped files, so copy any that must outlast the checkpoint.
+    """
     _verify_files(folder, manifest)
-    needed: dict[str, set[str]] = {}
-    for entry in entries:
-        for piece in entry.pieces:
-            needed.setdefault(piece.part, set()).add(piece.block)
-    blocks = {}
-    for part, names in needed.items():
-        try:
-            blocks[part] = parts.read(folder / part, names, manifest.size)
-        except (MemoryError, PermissionError):
-            raise  # These say nothing about the checkpoint.
-        except Exception as error:  # Orbax and TensorStore have no error type for bad files.
-            raise DamagedCheckpointError(f"{part} can't be read ({error!s:.200})") from error
+    needed = {block_file(piece.part, piece.block) for entry in entries for piece in entry.pieces}
+    # Each map holds a descriptor, of which a process may have only about a thousand.
+    mapped = set(heapq.nlargest(_MOST_MAPS, needed, key=manifest.files.__getitem__))
+    blocks = {
+        n: _map(folder / n) if n in mapped else np.fromfile(folder / n, np.uint8) for n in needed
+    }
     return {entry.name: _assemble(entry, blocks) for entry in entries}
+
+
+def _map(path: Path) -> np.ndarray:
+    with open(path, "rb") as file:
+        try:
+            # Populating reads the file in one sweep, which matters on a network file system.
+            flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+            return np.frombuffer(mmap.mmap(file.fileno(), 0, flags, mmap.PROT_READ), np.uint8)
+        except (OSError, ValueError):  # Some file systems can't map.
+            return np.fromfile(file, np.uint8)
 
 
 def _verify_files(folder: Path, manifest: Manifest) -> None:
@@ -91,9 +101,11 @@ def _verify_files(folder: Path, manifest: Manifest) -> None:
             raise DamagedCheckpointError(f"{name} has {path.stat().st_size} bytes, not {size}")
 
 
-def _assemble(entry: Entry, blocks: dict[str, dict[str, np.ndarray]]) -> Array:
+def _assemble(entry: Entry, blocks: dict[str, np.ndarray]) -> Array:
     try:
-        chunks = [blocks[p.part][p.block][p.offset : p.offset + p.size] for p in entry.pieces]
+        chunks = [
+            blocks[block_file(p.part, p.block)][p.offset : p.offset + p.size] for p in entry.pieces
+        ]
         data = chunks[0] if len(chunks) == 1 else np.concatenate([np.empty(0, np.uint8), *chunks])
         array = Array(entry.dtype, entry.shape, data, Role(entry.role))
         fits = entry.dtype == OBJECT or (

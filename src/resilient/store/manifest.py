@@ -13,9 +13,13 @@ from resilient.errors import CheckpointError, DamagedCheckpointError
 
 FORMAT = 1
 FILE = "manifest.json"
-PART_NAME = re.compile(r"part-\d+")
-_BLOCK_NAME = re.compile(r"[a-z]+\d+")
+_PART_NAME = re.compile(r"part-\d+")
 _LARGEST_FILE = 1 << 30
+
+
+def block_file(part: str, block: str) -> str:
+    """Where a block's bytes are: it is a Zarr array of one chunk."""
+    return f"{part}/{block}/0"
 
 
 class Piece(NamedTuple):
@@ -110,13 +114,13 @@ def _check(manifest: Manifest) -> None:
     numbers = [manifest.step, manifest.workers - 1, *manifest.files.values()]
     for name in manifest.files:
         part, *rest = name.split("/")
-        if not PART_NAME.fullmatch(part) or not rest or {"", ".", ".."} & set(rest):
+        if not _PART_NAME.fullmatch(part) or not rest or {"", ".", ".."} & set(rest):
             raise ValueError(f"the file {name!r} is outside the checkpoint")
     for entry in manifest.arrays:
         numbers += entry.shape
         for piece in entry.pieces:
             numbers += [piece.offset, piece.size]
-            if not PART_NAME.fullmatch(piece.part) or not _BLOCK_NAME.fullmatch(piece.block):
+            if block_file(piece.part, piece.block) not in manifest.files:
                 raise ValueError(f"{entry.name} is outside the checkpoint")
     if not isinstance(manifest.notes, dict) or manifest.workers > 1 << 20:
         raise ValueError("a field is out of range")

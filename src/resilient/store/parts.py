@@ -4,7 +4,8 @@ import contextlib
 import functools
 import logging
 import os
-from collections.abc import Collection, Iterator, Mapping
+import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import jax
@@ -13,6 +14,7 @@ import orbax.checkpoint as ocp
 from absl import logging as absl_logging
 
 from resilient.store import files
+from resilient.store.manifest import block_file
 
 # Orbax asks JAX which process it is, and JAX would take the accelerators' memory to answer.
 if not jax.config.values["jax_platforms"]:
@@ -24,7 +26,8 @@ _calls: list[object] = []  # ours to Orbax that are under way
 
 def _is_worth_showing(record: logging.LogRecord) -> bool:
     """Orbax logs dozens of lines for each call, at the level that `absl.app` shows by default."""
-    return not (_calls and record.levelno == logging.INFO and "/orbax/" in record.pathname)
+    chatter = record.levelno == logging.INFO or "Skipping merge of OCDBT" in str(record.msg)
+    return not (_calls and chatter and "/orbax/" in record.pathname)
 
 
 absl_logging.get_absl_logger().addFilter(_is_worth_showing)
@@ -41,9 +44,11 @@ def _handlers() -> ocp.type_handlers.TypeHandlerRegistry:
 
 
 def _checkpointer() -> ocp.Checkpointer:
-    return ocp.Checkpointer(
-        ocp.PyTreeCheckpointHandler(use_compression=False, type_handler_registry=_handlers())
+    # With these options a block is one file of its bytes, which `load` reads with no copy.
+    handler = ocp.PyTreeCheckpointHandler(
+        use_ocdbt=False, use_zarr3=False, use_compression=False, type_handler_registry=_handlers()
     )
+    return ocp.Checkpointer(handler)
 
 
 @contextlib.contextmanager
@@ -63,20 +68,19 @@ def write(path: Path, blocks: Mapping[str, np.ndarray]) -> dict[str, int]:
     """Writes `blocks` durably. Gives the size of each file, by its path in the checkpoint."""
     if not blocks:
         return {}
-    with _calling_orbax(path) as name:
-        _checkpointer().save(name, dict(blocks))
+    with _calling_orbax(path) as alias:
+        _checkpointer().save(alias, dict(blocks))
     written = sorted(path.rglob("*"))
     for each in [*written, path, path.parent]:
         files.sync(each)
-    return {str(p.relative_to(path.parent)): p.stat().st_size for p in written if p.is_file()}
+    sizes = {str(p.relative_to(path.parent)): p.stat().st_size for p in written if p.is_file()}
+    for name, block in blocks.items():
+        if sizes.get(block_file(path.name, name)) != block.size:
+            raise OSError(f"Orbax {ocp.__version__} did not write {name} as one plain file")
+    return sizes
 
 
-def read(path: Path, blocks: Collection[str], limit: int) -> dict[str, np.ndarray]:
-    """Reads the named blocks, unless the part claims to hold more than `limit` bytes."""
-    with _calling_orbax(path) as name:
-        checkpointer = _checkpointer()
-        described = checkpointer.metadata(name).item_metadata.tree.values()
-        if sum(np.prod(b.shape, dtype=float) * b.dtype.itemsize for b in described) > limit:
-            raise ValueError("its arrays are larger than its files")
-        wanted = ocp.args.PyTreeRestore(item=dict.fromkeys(blocks, 0), partial_restore=True)
-        return dict(checkpointer.restore(name, wanted))
+def warm_up() -> None:
+    """Pays for Orbax's first use, so that the save after a notice doesn't."""
+    with contextlib.suppress(OSError, ValueError), tempfile.TemporaryDirectory() as folder:
+        write(Path(folder, "part-0"), {"packed0": np.zeros(1, np.uint8)})

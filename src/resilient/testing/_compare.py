@@ -10,6 +10,7 @@ from resilient.errors import CheckpointError
 from resilient.log import listing
 from resilient.store import directory as run_directory
 from resilient.store.arrays import Array
+from resilient.store.load import read_arrays
 from resilient.testing._faults import Fault
 from resilient.testing._run import Run, run
 
@@ -29,8 +30,6 @@ def differences(first: str | os.PathLike[str], second: str | os.PathLike[str]) -
 
 def final_state(directory: str | os.PathLike[str]) -> tuple[int, dict[Key, Array]]:
     """The step of the newest checkpoint, and each worker's value of each array in it."""
-    from resilient.store.load import read_arrays  # Orbax takes seconds to import.
-
     found = run_directory.checkpoints(run_directory.resolve(directory))
     if not found:
         raise CheckpointError(f"{directory} holds no checkpoint. Does the script use resilient?")

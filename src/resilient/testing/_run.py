@@ -16,7 +16,6 @@ from resilient.launch.supervisor import Supervisor
 from resilient.launch.worker import Request
 from resilient.testing._faults import Fault
 
-_WARM_MODULES = ("tensorflow", "resilient.loop.loop", "resilient.data")
 _parents: dict[bool, Parent] = {}  # kept for the life of the process: the import is the cost
 
 
@@ -124,11 +123,16 @@ class Harness(Supervisor):
         return self.result
 
     def parent(self) -> Parent:
-        if self._cold not in _parents or not _parents[self._cold].alive:
+        parent = _parents.get(self._cold)
+        if parent is None or not parent.alive:
             quiet = {"TF_CPP_MIN_LOG_LEVEL": "1", **os.environ}
-            _parents[self._cold] = Parent(() if self._cold else _WARM_MODULES, quiet)
-            atexit.register(_parents[self._cold].close)
-        return _parents[self._cold]
+            parent = _parents[self._cold] = Parent(
+                () if self._cold else [("tensorflow", {})], quiet
+            )
+            atexit.register(parent.close)
+        if obstacle := parent.obstacle():
+            raise ConfigError(f"Workers can't be forked here: {obstacle}. Pass cold=True.")
+        return parent
 
     def attempt(self) -> Tally:
         ranks = range(self.size)

@@ -1,0 +1,113 @@
+"""Importing TensorFlow ahead of a script, just as the script would have.
+
+Libraries read the environment when they are imported. So a cold worker reports which heavy modules
+the script imported, in what order, and how it had changed the environment before each. The parent
+of warm workers does the same, and a warm worker checks that the script still does.
+"""
+
+import builtins
+import importlib
+import os
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from resilient.errors import RESTART_CODE
+
+Changes = Mapping[str, str | None]
+Imports = Sequence[tuple[str, Changes]]
+
+_HEAVY = frozenset(["numpy", "jax", "keras", "tf_keras", "tensorflow"])
+_OURS = ["resilient.loop.loop", "resilient.data", "resilient.store.parts"]
+_READ_LATER = frozenset(["TF_CONFIG", "CUDA_VISIBLE_DEVICES"])  # when the runtime starts
+
+
+class Preloaded(NamedTuple):
+    imports: Imports
+    own_env: dict[str, str]  # what the libraries themselves put in the environment
+
+
+def preload(imports: Imports) -> Preloaded:
+    own: dict[str, str] = {}
+    last: Imports = [(module, {}) for module in _OURS] if imports else []
+    steps: Imports = [*imports, *last]
+    for module, changes in steps:
+        for name, value in changes.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+        before = dict(os.environ)
+        importlib.import_module(module)
+        own |= dict(os.environ.items() - before.items())
+    return Preloaded(imports, own)
+
+
+def why_forking_is_unsafe() -> str:
+    """An empty text if it is safe."""
+    private = sys.modules.get("resilient.runtime.private")
+    if private is None:
+        return ""
+    if sys.platform != "linux":
+        return "this is not Linux"
+    if private.runtime_started():
+        return "importing has started TensorFlow's runtime"
+    # Libraries that are ready for a fork, such as OpenBLAS, end their threads at one.
+    if (pid := os.fork()) == 0:
+        os._exit(0)
+    os.waitpid(pid, 0)
+    return "importing has started threads" if len(os.listdir("/proc/self/task")) > 1 else ""
+
+
+class Watch:
+    """Sees a script's import statements, from now until `end`."""
+
+    def __init__(self, preloaded: Preloaded, report: Callable[[dict[str, Any]], None]) -> None:
+        self._report = report
+        self._expected = dict(preloaded.imports)
+        self._warm = bool(preloaded.imports)
+        self._env = dict(os.environ)
+        self._ignored = set(_READ_LATER | preloaded.own_env.keys())
+        self._seen: list[tuple[str, Changes]] = []
+        self._import = builtins.__import__
+        self._ended = False
+        builtins.__import__ = self
+
+    def __call__(
+        self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+    ) -> Any:
+        module = name.partition(".")[0]
+        arguments = name, globals, locals, fromlist, level
+        if level or module not in _HEAVY or self._ended:
+            return self._import(*arguments)
+        if self._warm:
+            if module in self._expected and self._expected.pop(module) != self._changes():
+                self._report({"event": "unfit"})
+                os._exit(RESTART_CODE)
+        elif module not in sys.modules and threading.current_thread() is threading.main_thread():
+            return self._import_heavy(module, arguments)
+        return self._import(*arguments)
+
+    def _import_heavy(self, module: str, arguments: Any) -> Any:
+        changes, before = self._changes(), dict(os.environ)
+        builtins.__import__ = self._import  # What the library imports is its own affair.
+        try:
+            imported = self._import(*arguments)
+        finally:
+            if builtins.__import__ is self._import:
+                builtins.__import__ = self
+        self._seen.append((module, changes))
+        self._ignored |= {name for name, _ in os.environ.items() - before.items()}
+        return imported
+
+    def _changes(self) -> Changes:
+        names = {name for name, _ in os.environ.items() ^ self._env.items()} - self._ignored
+        return {name: os.environ.get(name) for name in sorted(names)}
+
+    def end(self) -> None:
+        self._ended = True
+        if builtins.__import__ is self:
+            builtins.__import__ = self._import
+        if self._seen:
+            self._report({"event": "imports", "imports": self._seen})

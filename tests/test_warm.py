@@ -1,0 +1,72 @@
+"""Warm restarts under `resilient run` must not change what a script does."""
+
+import gzip
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SCRIPT = """
+import atexit, gzip, json, os, sys, threading, time
+warm = "tensorflow" in sys.modules
+attempt = len(open("seen").readlines()) if os.path.exists("seen") else 0
+os.environ["TF_USE_LEGACY_KERAS"] = "0"
+os.environ["KERAS_MAX_EPOCHS"] = str({epochs})  # Keras reads it at import.
+unclosed, zipped = open("unclosed", "a"), gzip.open("zipped", "at")
+for file in (unclosed, zipped):
+    print("before", file=file)
+atexit.register(lambda: print("atexit", sys.modules["__main__"].attempt, file=unclosed))
+import keras, numpy as np, tensorflow as tf, resilient
+resilient.init()
+threading.Thread(target=lambda: (time.sleep(0.2), print("thread", file=zipped))).start()
+draw = np.random.rand()
+seen = [warm, keras.config.max_epochs(), __name__, __file__, sys.argv, sys.path[0], draw]
+with open("seen", "a") as file:
+    print(json.dumps(seen), file=file)
+sys.exit(143 if attempt < {restarts} else 0)
+"""
+
+
+def launch(*flags, epochs="7", restarts=2, env=None):
+    Path("script.py").write_text(SCRIPT.format(epochs=epochs, restarts=restarts))
+    command = [sys.executable, "-m", "resilient", "run", *flags, "script.py", "a b"]
+    env = {**os.environ, **(env or {})}
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300, env=env)
+    assert result.returncode == 0, result.stderr
+    return [json.loads(line) for line in Path("seen").read_text().splitlines()], result.stderr
+
+
+def test_a_warm_restart_is_like_a_cold_start(tmp_path):
+    seen, _ = launch()
+    assert [each[0] for each in seen] == [False, True, True]
+    expected = [7, "__main__", str(tmp_path / "script.py"), ["script.py", "a b"], str(tmp_path)]
+    assert [each[1:-1] for each in seen] == [expected] * 3
+    assert len({each[-1] for each in seen}) == 3
+    assert Path("unclosed").read_text() == "".join(f"before\natexit {n}\n" for n in range(3))
+    assert gzip.decompress(Path("zipped").read_bytes()) == b"before\nthread\n" * 3
+
+
+@pytest.mark.long
+def test_the_flag_for_cold_starts():
+    assert [each[0] for each in launch("--cold", restarts=1)[0]] == [False, False]
+
+
+@pytest.mark.long
+def test_a_script_that_changes_its_mind_starts_cold():
+    seen, output = launch(epochs="7 + attempt", restarts=1)
+    assert [each[:2] for each in seen] == [[False, 7], [False, 8]]
+    assert "Restarts will be cold" in output
+
+
+@pytest.mark.long
+def test_threads_at_import_mean_cold_starts():
+    Path("site").mkdir()
+    thread = "import threading, time\nthreading.Thread(target=time.sleep, args=[999], daemon=True)"
+    Path("site/sitecustomize.py").write_text(thread + ".start()")
+    path = os.pathsep.join([os.path.abspath("site"), os.environ.get("PYTHONPATH", "")])
+    seen, output = launch(restarts=1, env={"PYTHONPATH": path})
+    assert [each[0] for each in seen] == [False, False]
+    assert "importing has started threads" in output
