@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 READY = $(VENV)/installed
 
-.PHONY: install demo test test-long soak check wheel
+.PHONY: install demo test test-long soak bench check wheel
 
 install: $(READY)
 
@@ -27,6 +27,9 @@ test-long: $(READY)
 # In a network namespace of its own, so that it can cut the network.
 soak: $(READY)
 	unshare --net --map-root-user $(BIN)/python tests/soak.py $(SOAK)
+
+bench: $(READY)
+	$(BIN)/python benchmarks/run.py $(BENCH)
 
 check: $(READY)
 	$(BIN)/ruff check .

@@ -1,0 +1,90 @@
+"""Measures resilient beside TensorFlow's handler. Run it with `make bench`, on an idle machine."""
+
+import contextlib
+import json
+import os
+import re
+import tempfile
+from pathlib import Path
+
+import recovery
+import simulation
+import tables
+from absl import app, flags
+
+from resilient import testing
+
+HERE = Path(__file__).resolve().parent
+LARGE, MANY = (32, 512), (1000, 64)  # arrays, MiB
+ROUNDS = flags.DEFINE_integer("rounds", 5, "Samples of each figure; 2 fewer of the slow ones.")
+ONLY = flags.DEFINE_list("only", [], "The groups to measure. The rest come from --results.")
+RESULTS = flags.DEFINE_string("results", "build/bench.json", "Where the samples are kept.")
+SCRATCH = flags.DEFINE_string("scratch", None, "A folder on the disk to measure.")
+
+
+def script(name, *args, workers=1):
+    with tempfile.TemporaryDirectory(dir=SCRATCH.value) as folder, contextlib.chdir(folder):
+        run = testing.run(HERE / "scripts" / name, args, workers=workers, restart=False)
+    if run.exit_code:
+        raise SystemExit(run.output)
+    return json.loads(re.search("RESULT (.*)", run.output)[1])
+
+
+def states(measure, shapes, rounds, workers=1):
+    return {
+        f"{mebibytes} MiB in {count:,} arrays": script(
+            "states.py", measure, count, mebibytes, rounds, workers=workers
+        )
+        for count, mebibytes in shapes
+    }
+
+
+def groups(rounds):
+    few = max(rounds - 2, 1)
+    tenfold = [(20, 200), (20, 2048), (1000, 64), (10_000, 64)]
+    sizes = {"step": (100_000, 1_000_000), "attempts": (100, 1000)}
+    return {
+        "saves": lambda: states("saves", [LARGE, MANY], rounds, workers=2),
+        "stalls": lambda: states("stalls", [LARGE, MANY], rounds),
+        "restores": lambda: states("restores", [LARGE, MANY], rounds),
+        "memory": lambda: {
+            side: [states(measure, [LARGE], 1).popitem()[1]["rise"][0] for _ in range(few)]
+            for side, measure in [("ours", "memory"), ("tensorflow", "memory of tensorflow")]
+        },
+        "steps": lambda: {
+            f"{adapter} {ms}": script("steps.py", adapter, ms, rounds + 2, workers=2)
+            for adapter in ("loop", "keras")
+            for ms in (25, 2)
+        },
+        "recovery": lambda: recovery.measure(few),
+        "tenfold": lambda: states("growth", tenfold, few),
+        "resumes": lambda: {
+            f"{what} {size:,}": script("growth.py", what, size, rounds)
+            for what in sizes
+            for size in sizes[what]
+        },
+        "agreement": lambda: {
+            str(n): script("growth.py", "agreement", 0, 2 * rounds, workers=n) for n in (2, 4, 8)
+        },
+        "simulation": simulation.measure,
+    }
+
+
+def main(_):
+    os.environ["RESILIENT_CLOUD"] = "none"
+    path = Path(RESULTS.value)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    results = json.loads(path.read_text()) if ONLY.value and path.exists() else {}
+    every = groups(ROUNDS.value)
+    for name, measure in every.items():
+        if name in ONLY.value or not ONLY.value:
+            print(f"measuring {name}", flush=True)
+            results[name] = measure()
+            path.write_text(json.dumps(results, indent=1))
+    if results.keys() == every.keys():
+        print(tables.markdown(results))
+        tables.chart(results, path.with_suffix(".png"))
+
+
+if __name__ == "__main__":
+    app.run(main)

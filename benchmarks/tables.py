@@ -1,0 +1,93 @@
+"""The samples as the tables and chart of docs/performance.md."""
+
+import matplotlib.pyplot as plt
+import numpy as np
+
+
+def figure(samples, unit="", scale=1, digits=2):
+    """The median, and the range."""
+    low, middle, high = (f"{v * scale:.{digits}f}" for v in np.percentile(samples, [0, 50, 100]))
+    return f"{middle}{unit}" + (f" ({low} to {high})" if low != high else "")
+
+
+def ratios(samples, side, base):
+    return np.divide(samples[side], samples[base])
+
+
+def table(header, rows):
+    return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
+
+
+def comparison(results):
+    warm, cold, theirs = (results["recovery"][side] for side in ("warm", "cold", "tensorflow"))
+    for title, ours, name in [
+        ("SIGTERM to the next trained step, under `resilient run`", warm, "SIGTERM to step"),
+        ("The same from a cold start", cold, "SIGTERM to step"),
+        ("SIGKILL to the next trained step", warm, "SIGKILL to step"),
+        ("Training lost to a SIGKILL", warm, "SIGKILL lost"),
+    ]:
+        yield title, figure(theirs[name], " s"), figure(ours[name], " s")
+    shares = (figure(side["useful"], "%", 100, 0) for side in (theirs, warm))
+    yield "Useful share of wall time, a fault every 15 s", *shares
+    sides = "tensorflow", "ours"
+    for state, samples in results["saves"].items():
+        title = f"SIGTERM to a durable checkpoint, {state}; raw {figure(samples['raw'], ' s')}"
+        yield title, *(figure(ratios(samples, side, "raw"), " x raw") for side in sides)
+    samples = next(iter(results["saves"].values()))
+    yield "Bytes written", *(figure(samples[f"{side} bytes"], " x state") for side in sides)
+    for title, group in [("Stall for a background save", "stalls"), ("Restore", "restores")]:
+        for state, samples in results[group].items():
+            yield f"{title}, {state}", *(figure(samples[side], " s", 1, 3) for side in sides)
+    yield "Extra peak memory", *(figure(results["memory"][side], " x state") for side in sides)
+    for name, samples in results["steps"].items():
+        adapter = "`Loop`" if name.startswith("loop") else "Keras"
+        title = f"Step time, {adapter}, {np.median(samples['bare']) * 1000:.1f} ms steps"
+        yield title, "not measured", figure(ratios(samples, "ours", "bare"), " x bare", 1, 3)
+
+
+def markdown(results):
+    tenfold = [
+        [
+            state,
+            figure(s["save"], " s"),
+            figure(s["restore"], " s"),
+            figure(s["rise"], " MiB", 1, 0),
+        ]
+        for state, s in results["tenfold"].items()
+    ]
+    resumes = [
+        [name, figure(s["seconds"], " ms", 1000, 0), figure(s["peak MiB"], " MiB", 1, 0)]
+        for name, s in results["resumes"].items()
+    ]
+    rounds = [[n, figure(s["seconds"], " ms", 1000, 1)] for n, s in results["agreement"].items()]
+    simulated = [[n, *(f"{v:,}" for v in s.values())] for n, s in results["simulation"].items()]
+    return "\n".join(
+        [
+            table(["Measure", "TensorFlow", "resilient"], comparison(results)),
+            table(["State", "Save", "Restore", "Extra peak memory"], tenfold),
+            table(["Run", "Resume to the first batch", "Peak memory"], resumes),
+            table(["Real workers", "A round of agreement"], rounds),
+            table(["Simulated workers", "Messages", "Rounds", "Manifest bytes"], simulated),
+        ]
+    )
+
+
+def chart(results, path):
+    names = {
+        "tensorflow": "TensorFlow's handler",
+        "cold": "resilient, cold",
+        "warm": "resilient run",
+    }
+    _, axes = plt.subplots(figsize=(7, 2.2), layout="constrained")
+    for side, label in names.items():
+        low, middle, high = np.percentile(
+            results["recovery"][side]["SIGTERM to step"], [0, 50, 100]
+        )
+        colour = "#999999" if side == "tensorflow" else "#2b7bba"
+        bars = axes.barh(label, middle, xerr=[[middle - low], [high - middle]], color=colour)
+        axes.bar_label(bars, [f"{middle:.1f} s"], padding=4)
+    axes.set_xlabel("Seconds from SIGTERM to the next trained step (median and range)")
+    axes.invert_yaxis()
+    axes.margins(x=0.12)
+    axes.spines[["top", "right"]].set_visible(False)
+    plt.savefig(path, dpi=110)
