@@ -17,6 +17,7 @@ from helpers import assert_codes, assert_refused, assert_same, events, folders, 
 
 import resilient
 from resilient import Loop, ResilientError, testing
+from resilient.errors import DamagedCheckpointError
 from resilient.store import manifest as manifests
 from resilient.store.attempt import Attempt
 from resilient.testing import Fault
@@ -35,9 +36,9 @@ def train(steps=3, directory="run", **options):
     return restored
 
 
-def flip(path, offset=None):
+def flip(path, offset=None, bit=1):
     content = bytearray(path.read_bytes())
-    content[len(content) // 2 if offset is None else offset] ^= 1
+    content[len(content) // 2 if offset is None else offset] ^= bit
     path.write_bytes(content)
 
 
@@ -74,14 +75,21 @@ def test_a_flip_anywhere_in_the_manifest_is_seen():
     train()
     whole = (NEWEST / "manifest.json").read_bytes()
     for offset in range(len(whole)):
-        flip(NEWEST / "manifest.json", offset)
+        flip(NEWEST / "manifest.json", offset, bit=2)
         try:
             read = manifests.read(NEWEST)
-        except ResilientError:
+        except DamagedCheckpointError:
             pass
         else:  # Only the last digit of a float can change without changing its value.
             assert read.encode() == whole
         (NEWEST / "manifest.json").write_bytes(whole)
+
+
+def test_a_checkpoint_that_has_vanished_is_pointed_out(capsys):
+    train()
+    shutil.rmtree(NEWEST)
+    assert train() == 2
+    assert "step 3 was saved, but that checkpoint is gone" in capsys.readouterr().err
 
 
 def test_with_nothing_usable_the_run_stops_and_nothing_is_touched():

@@ -183,7 +183,7 @@ def test_a_real_error_in_a_graph_is_not_taken_for_a_lost_peer(script, bad, messa
 
 
 def test_survivors_keep_their_own_values_and_a_lost_workers_are_named(toy):
-    # The hang lets the others reach the same boundary, and the first save end.
+    # The hang lets the others reach the same boundary.
     faults = [Fault(2, 6, signal=None), Fault(2, 6, signal=KILL, delay=2)]
     switches = {"walkers": True, "batch_norm": True, **FORCED}
     run = toy(3, faults, restart=False, **switches)
@@ -193,6 +193,7 @@ def test_survivors_keep_their_own_values_and_a_lost_workers_are_named(toy):
     assert walkers == (2, "walkers", "its step 1")
     assert mean[:2] == (2, "model/layers/1/moving_mean") and mean[2] in ("worker 0", "worker 1")
     assert variance[:2] == (2, "model/layers/1/moving_variance")
+    assert json.loads(Path("run/step-00000006/manifest.json").read_text())["assumed"] == ["trail"]
     for output in (run.output, toy(3, **switches).output):
         assert "walkers of worker 2, from its step 1" in output
 
@@ -202,6 +203,12 @@ def test_the_default_refreshes_the_held_copy_within_its_budget(toy, undisturbed)
     run = toy(2, [kill(1, 250)], steps=260, pause=0.01)
     assert_same(run, undisturbed(steps=260))
     assert rescues()[0] > 100
+
+
+def test_a_kill_in_the_first_save_puts_no_ones_values_in_anothers_place(toy, undisturbed):
+    run = toy(2, [kill(1, 1, phase="write")], walkers=True, **FORCED)
+    assert_same(run, undisturbed(walkers=True))
+    assert rescues() == []
 
 
 def test_the_hold_interval():

@@ -49,13 +49,14 @@ def test_diverged_replicas_are_named(script, synchronized):
         strategy = resilient.init()
         with strategy.scope():
             state = {{"weight": tf.Variable(0.0), "statistic": tf.Variable(0.0, trainable=False)}}
+        state["unscoped"] = tf.Variable(0.0 if {synchronized} else float(rank))
         with resilient.Loop("run", state) as loop:
             for step in loop.steps(1):
                 state["weight"].values[0].assign_add(1 if {synchronized} else rank)
                 state["statistic"].values[0].assign_add(rank)
     """)
     output = testing.run(path).output
-    assert ("DIVERGED" in output) == ("\n  weight\n" in output) != synchronized
+    assert ("DIVERGED" in output) == ("\n  unscoped\n  weight\n" in output) != synchronized
     assert "statistic" not in output
 
 
@@ -69,5 +70,5 @@ def test_the_save_interval_follows_cost_and_losses():
 
 def test_the_history_counts_attempts_that_ended_without_a_word():
     rows = [(1, 0, "start"), (1, 10, "save"), (2, 50, "start"), (2, 55, "exit"), (3, 60, "start")]
-    events = [{"attempt": a, "time": t, "event": e, "seconds": 2.5} for a, t, e in rows]
-    assert History.of(events) == History(last_attempt=3, seconds=15, losses=2, save_seconds=2.5)
+    events = [{"attempt": a, "time": t, "event": e, "seconds": 2.5, "step": 9} for a, t, e in rows]
+    assert History.of(events) == History(3, seconds=15, losses=2, save_seconds=2.5, last_saved=9)

@@ -59,7 +59,7 @@ state = {"model": model, "optimizer": optimizer, "data": data, "trail": trail}
 if megabytes := switch("ballast", 0):
     state["ballast"] = [tf.Variable(tf.fill([1 << 18, megabytes // 8], n + 0.5)) for n in range(8)]
 if switch("walkers", False):  # state that each worker has for itself
-    state["walkers"] = walkers = tf.Variable([rank + 1.0])
+    state["walkers"] = walkers = tf.Variable([rank + 1.0], trainable=False)
 if switch("unsavable", None) == rank:
     state["file"] = sys.stdin
 

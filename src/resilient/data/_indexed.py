@@ -35,6 +35,8 @@ def indexed(
 
 
 class Indexed(Input):
+    _mirrored = True  # Its position is the same on all workers.
+
     def __init__(self, source: Any, batch_size: int, seed: int, shuffle: bool) -> None:
         if not is_count(batch_size, 1):
             raise ConfigError(

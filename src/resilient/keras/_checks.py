@@ -42,3 +42,16 @@ class Checks:
 
     def set_state(self, state: Any) -> None:
         self._first, self._trainable = state["first_batch"], state["trainable"]
+
+
+def warn_of_monitors(callbacks: list[Any]) -> None:
+    """After a rescue that lost a worker's share of the training metrics."""
+    for callback in callbacks:
+        monitor = getattr(callback, "monitor", None)
+        if isinstance(monitor, str) and not monitor.startswith("val_"):
+            log.warning(
+                "THIS RESUME IS NOT EXACT: %s acts on %r, which is approximate in this epoch. "
+                "Validation metrics are always exact.",
+                type(callback).__name__,
+                monitor,
+            )

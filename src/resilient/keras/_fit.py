@@ -21,7 +21,7 @@ import numpy as np
 import tensorflow as tf
 
 from resilient.errors import CheckpointError, ConfigError
-from resilient.keras._checks import Checks
+from resilient.keras._checks import Checks, warn_of_monitors
 from resilient.keras._others import Others
 from resilient.log import log
 from resilient.loop.engine import Engine
@@ -185,6 +185,8 @@ class Fit:
             self._cleanup.enter_context(fit.starting_at(fit.epochs))
         else:
             self._checks.compare_layers()
+            if self._keeper.approximate:
+                warn_of_monitors(self._callbacks.callbacks)
 
     def _train_or_skip(self, iterator: Any) -> Any:
         fit, place, replayed = self._fit, self._place, self._replayed

@@ -70,11 +70,18 @@ def _exit_quickly(code: int, inherited: set[str]) -> None:
         for key in reversed(list(namespace)):
             if not key.startswith("__") and not issubclass(type(namespace.get(key)), _CODE):
                 namespace[key] = None
+    sys.unraisablehook = _report_unraisable
     gc.collect()
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
         _flush(stream)
     ctypes.CDLL(None).fflush(None)
     os._exit(code)
+
+
+def _report_unraisable(unraisable: Any) -> None:
+    # The collector may close the pipe of TensorFlow's thread pool before the pool writes to it.
+    if getattr(unraisable.object, "__qualname__", "") != "Pool.__del__":
+        sys.__unraisablehook__(unraisable)
 
 
 def _flush(file: Any) -> None:

@@ -43,7 +43,7 @@ class Keeper(Protocol):
     def restore(self) -> None: ...
 
     def at_boundary(self, step: int) -> bool:
-        """Tells whether to save here, which must be the same on all workers."""
+        """Tells whether to save here and wait for it, which must be the same on all workers."""
 
     def save(self, kind: str) -> None:
         """Begins a save, unless this boundary has one. Reports its end to `Engine.saved`."""
@@ -127,6 +127,8 @@ class Engine:
         every = self.options.save_every_steps
         if (every and step // every > before // every) or wanted:
             keeper.save(kind or "periodic")
+        if wanted:
+            keeper.wait()
         must_save = last
         while task := coordinator.next_task(must_save=must_save):
             must_save = False

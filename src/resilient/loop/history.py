@@ -1,7 +1,7 @@
 """What a new attempt takes from the journal."""
 
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from resilient.journal import Event
 
@@ -11,18 +11,20 @@ class History(NamedTuple):
     seconds: float = 0.0  # spent in attempts
     losses: int = 0  # attempts that ended with no word, so that all workers were lost at once
     save_seconds: float = 0.0  # what the newest save took
+    last_saved: int = 0  # its step
 
     @classmethod
     def of(cls, events: list[Event]) -> "History":
         history = cls()
         for number, group in itertools.groupby(events, lambda event: event["attempt"]):
             attempt = list(group)
-            saves = [e.get("seconds") for e in attempt if e["event"] == "save"]
-            costs = [seconds for seconds in saves if isinstance(seconds, int | float)]
+            saves = [(e.get("seconds"), e.get("step")) for e in attempt if e["event"] == "save"]
+            sound = [save for save in saves if all(isinstance(n, int | float) for n in save)]
+            newest: Any = sound[-1] if sound else (history.save_seconds, history.last_saved)
             history = cls(
                 max(history.last_attempt, number),
                 history.seconds + max(attempt[-1]["time"] - attempt[0]["time"], 0),
                 history.losses + all(event["event"] != "exit" for event in attempt),
-                costs[-1] if costs else history.save_seconds,
+                *newest,
             )
         return history

@@ -1,5 +1,6 @@
 """Keeps a loop's state in its run directory."""
 
+import dataclasses
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -18,7 +19,7 @@ from resilient.loop.rescue import Rescue
 from resilient.protocol.cadence import save_interval
 from resilient.runtime.state import State
 from resilient.store import directory as run_directory
-from resilient.store.arrays import Role, Snapshot
+from resilient.store.arrays import Snapshot
 from resilient.store.attempt import Attempt
 from resilient.store.manifest import Manifest
 
@@ -40,6 +41,7 @@ class RunKeeper:
         """
         self.step = 0
         self.restored: Position | None = None
+        self.approximate = False  # whether what was restored had stand-ins for lost values
         self._engine = engine
         self._directory = directory
         self._entries = entries
@@ -82,12 +84,19 @@ class RunKeeper:
         start = time.monotonic()
         found = restoring.newest_usable(self._engine.group, self._directory)
         self._prepare(found[0].notes["position"] if found else None)
+        step = found[0].step if found else 0
+        if step < self._history.last_saved:
+            log.warning(
+                "The journal says that step %d was saved, but that checkpoint is gone or damaged. "
+                "The run goes back to step %d.",
+                self._history.last_saved,
+                step,
+            )
         if found is None:
-            if self._history.save_seconds:
-                log.warning("Starting from scratch: the checkpoints in the journal are all gone.")
             return
         snapshot, manifest = found
         self._drifting = manifest.drifting
+        self.approximate = bool(manifest.approximate)
         _warn_of_stand_ins(manifest)
         # A rescue saves only a stream's position. Its last saved iterator shortens the way there.
         streams = self._state.streams() if manifest.kind == "rescue" else []
@@ -180,22 +189,21 @@ class RunKeeper:
         assert self._state
         snapshot = self._pinned or self._state.snapshot(self.step, light=light)
         notes = snapshot.notes | {"position": self._position()}
-        return Snapshot(self.step, snapshot.arrays, notes, snapshot.common)
+        return dataclasses.replace(snapshot, step=self.step, notes=notes)
 
     def _write(self, snapshot: Snapshot, kind: str, start: float) -> None:
         assert self._attempt
         engine = self._engine
         own = saving.save(engine.group, self._attempt, snapshot, kind, self._drifting)
-        arrays = snapshot.arrays
-        if diverged := [n for n in own if n in arrays and arrays[n].role is Role.TRAINABLE]:
+        if diverged := sorted(snapshot.trainable.intersection(own)):
             log.warning(
                 "THE WORKERS HAVE DIVERGED: these trainable variables differ between them at step "
-                "%d, so their gradients aren't being synchronized. Sum them with all_reduce, or "
-                "use an optimizer that does.%s",
+                "%d, so their gradients aren't being synchronized. Make the model in the strategy's "
+                "scope, and sum them with all_reduce or an optimizer that does. If a variable is "
+                "meant to differ, give it trainable=False.%s",
                 snapshot.step,
                 listing(diverged),
             )
-        self._drifting |= set(own)
         self._last_save = time.monotonic()
         self._history = self._history._replace(save_seconds=self._last_save - start)
         engine.saved(snapshot.step, kind, self._last_save - start, bytes=snapshot.size)
@@ -210,6 +218,12 @@ class RunKeeper:
 
 
 def _warn_of_stand_ins(manifest: Manifest) -> None:
+    if manifest.assumed:
+        log.warning(
+            "A lost worker's values of these are taken from a survivor. They were equal on all "
+            "workers at the last save, but nothing keeps them so:%s",
+            listing(manifest.assumed),
+        )
     lines = ["{name} of worker {worker}, from {source}".format(**e) for e in manifest.approximate]
     if lines:
         log.warning(

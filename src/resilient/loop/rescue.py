@@ -34,13 +34,17 @@ class Rescue:
         self._step, self._notes = held.step, held.notes
         self._arrays = held.arrays | held.common
         self._drifting = (set(drifting) & self._arrays.keys()) - held.common.keys()
+        self._unchecked = {
+            n for n, a in held.arrays.items() if a.role is Role.LOCAL
+        } - held.common.keys()
         self._rank, self._size = rank, size
         self._began = time.monotonic()
 
     def run(self, limit: float) -> Manifest | None:
         """Returns when the state is as safe as it can be. Gives the manifest, on the writer."""
         newest = run_directory.checkpoints(self._attempt.directory)[:1]
-        if not self._attempt.is_current or (newest and newest[0].step >= self._step):
+        # Until the first save nobody knows what differs between workers, and little is at stake.
+        if not (self._attempt.is_current and newest and newest[0].step < self._step):
             return None
         for number in range(self._size):
             lease = Lease(self._attempt.folder / f"rescue-{number}")
@@ -82,12 +86,22 @@ class Rescue:
                 {"worker": rank, "name": name, "source": sources.get(name, f"worker {self._rank}")}
                 for name in sorted(drifting)
             ]
+        exact = 1 + sum(share["step"] == self._step for share in others.values())
+        assumed = sorted(self._unchecked - drifting) if exact < self._size else []
         entries = [Entry.from_json(entry) for share in shares for entry in share["entries"]]
         sizes = {name: size for share in shares for name, size in share["files"].items()}
         for part in {name.partition("/")[0] for name in sizes}:
             (folder / part).rename(folder / "draft" / part)
         manifest = Manifest(
-            self._step, self._size, "rescue", time.time(), entries, sizes, self._notes, approximate
+            self._step,
+            self._size,
+            "rescue",
+            time.time(),
+            entries,
+            sizes,
+            self._notes,
+            approximate,
+            assumed,
         )
         self._attempt.commit(folder / "draft", manifest)
         (folder / "done").touch()

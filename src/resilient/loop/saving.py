@@ -4,7 +4,6 @@ import re
 import shutil
 import threading
 import time
-from collections.abc import Collection
 from typing import Any
 
 from resilient import hooks
@@ -17,7 +16,7 @@ from resilient.store.manifest import Entry, Manifest
 
 
 def save(
-    group: Group, attempt: Attempt, snapshot: Snapshot, kind: str, drifting: Collection[str]
+    group: Group, attempt: Attempt, snapshot: Snapshot, kind: str, drifting: set[str]
 ) -> list[str]:
     """Returns once the checkpoint is committed. Gives the arrays that differ between workers.
 
@@ -25,16 +24,21 @@ def save(
     be worked out during the write. If one turns out to differ, the save is done again.
     """
     hooks.observer.reached("save", snapshot.step)
-    trusted = {n for n, a in snapshot.arrays.items() if a.data.size >= layout.SMALL} - set(drifting)
-    own = _save(group, attempt, snapshot, kind, trusted)
+    trusted = {n for n, a in snapshot.arrays.items() if a.data.size >= layout.SMALL} - drifting
+    own = _save(group, attempt, snapshot, kind, trusted, drifting)
     if own is None:
-        own = _save(group, attempt, snapshot, kind, set())
+        own = _save(group, attempt, snapshot, kind, set(), drifting)
     assert own is not None
     return own
 
 
 def _save(
-    group: Group, attempt: Attempt, snapshot: Snapshot, kind: str, trusted: set[str]
+    group: Group,
+    attempt: Attempt,
+    snapshot: Snapshot,
+    kind: str,
+    trusted: set[str],
+    drifting: set[str],
 ) -> list[str] | None:
     step, arrays = snapshot.step, snapshot.arrays
     marks = {
@@ -42,6 +46,7 @@ def _save(
         for n, a in arrays.items()
     }
     own: list[str] = group.exchange("save", [step, snapshot.notes["position"], marks], _plan)
+    drifting.update(own)  # now, in case this save is cut short and a rescue follows
     share = layout.share(arrays, set(own), group.rank, group.size)
     hooks.observer.reached("write", step)
 

@@ -75,7 +75,10 @@ class State:
                     f"The state of {name!r} can't be saved: {error}. It may hold numbers, strings, "
                     "bytes, None and NumPy arrays, in lists, tuples and dicts."
                 ) from error
-        return Snapshot(step, arrays, {"late": notes}, common)
+        trainable = frozenset(
+            n for n, v in found.variables.items() if v.value.trainable and not v.slot
+        )
+        return Snapshot(step, arrays, {"late": notes}, common, trainable)
 
     def streams(self) -> list[str]:
         return [name for name, stateful in self._find().objects.items() if stateful.position]

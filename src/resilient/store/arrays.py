@@ -68,6 +68,7 @@ class Snapshot:
     notes: dict[str, Any]
     # For inputs: just their position, which all workers share. A rescue saves these instead.
     common: dict[str, Array] = dataclasses.field(default_factory=dict)
+    trainable: frozenset[str] = frozenset()
 
     @property
     def size(self) -> int:

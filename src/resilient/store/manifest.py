@@ -61,6 +61,7 @@ class Manifest:
     files: dict[str, int]  # every file of every part, with its size
     notes: dict[str, Any] = field(default_factory=dict)  # what a resume needs besides arrays
     approximate: list[dict[str, Any]] = field(default_factory=list)  # stand-ins for lost values
+    assumed: list[str] = field(default_factory=list)  # lost values taken to equal a survivor's
 
     def entries_of(self, worker: int) -> list[Entry]:
         """The common arrays, with a worker's own in place of any of the same name."""
@@ -93,12 +94,13 @@ def read(folder: Path, name: str = FILE) -> Manifest:
         if path.stat().st_size > _LARGEST_FILE:
             raise ValueError("it is absurdly large")
         body = json.loads(path.read_bytes())
-        if body["format"] > FORMAT:
+        checksum = body.pop("checksum", None)
+        if body["format"] > FORMAT and not _version_has_flipped(body, checksum):
             raise CheckpointError(
                 f"{folder} has format version {body['format']}, and this release of resilient "
                 f"reads versions up to {FORMAT}. Upgrade resilient-training."
             )
-        if body.pop("checksum") != _checksum(body):
+        if checksum != _checksum(body):
             raise ValueError("its checksum is wrong")
         fields = {f.name: body[f.name] for f in dataclasses.fields(Manifest)}
         manifest = Manifest(**{**fields, "arrays": [Entry.from_json(e) for e in body["arrays"]]})
@@ -108,6 +110,11 @@ def read(folder: Path, name: str = FILE) -> Manifest:
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise DamagedCheckpointError(f"{FILE} is damaged ({error})") from None
     return manifest
+
+
+def _version_has_flipped(body: dict[str, Any], checksum: str) -> bool:
+    flips = (body["format"] ^ 1 << bit for bit in range(4))
+    return any(_checksum(body | {"format": v}) == checksum for v in flips if v <= FORMAT)
 
 
 def _check(manifest: Manifest) -> None:
