@@ -198,9 +198,9 @@ class RunKeeper:
         if diverged := sorted(snapshot.trainable.intersection(own)):
             log.warning(
                 "THE WORKERS HAVE DIVERGED: these trainable variables differ between them at step "
-                "%d, so their gradients aren't being synchronized. Make the model in the strategy's "
-                "scope, and sum them with all_reduce or an optimizer that does. If a variable is "
-                "meant to differ, give it trainable=False.%s",
+                "%d, so their gradients aren't being synchronized. Make the model in the "
+                "strategy's scope, and sum them with all_reduce or an optimizer that does. If a "
+                "variable is meant to differ, give it trainable=False.%s",
                 snapshot.step,
                 listing(diverged),
             )
