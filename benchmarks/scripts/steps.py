@@ -38,7 +38,7 @@ def block(rows, steps, protected):
     if adapter == "keras":
         data = resilient.data.indexed((x, x[:, :1]), rows)
         clock = keras.callbacks.LambdaCallback(
-            on_train_batch_begin=lambda *_: times.append(time.time())
+            on_train_batch_begin=lambda *_, **__: times.append(time.time())
         )
         ours = [resilient.keras.PreemptionCheckpoint(next(directories))] if protected else []
         model.fit(data, steps_per_epoch=steps, callbacks=[clock, *ours], verbose=0)
