@@ -6,6 +6,8 @@ timer nor a signal handler can run. We enter it only when every worker is known 
 
 import contextlib
 import json
+import math
+import os
 import selectors
 import socket
 import time
@@ -22,6 +24,21 @@ _POLL = 0.1
 _LONGEST_LINE = 4096
 _NAMED = 20
 _SILENCE_SECONDS = 5.0
+
+
+def time_limit(given: float | None) -> float:
+    """The seconds to wait for peers: as given to `init`, or else by the environment."""
+    name, value = "join_timeout", given
+    if value is None:
+        name = "RESILIENT_JOIN_TIMEOUT"
+        text = os.environ.get(name, "").strip() or "600"
+        try:
+            value = float(text)
+        except ValueError:
+            raise ConfigError(f"{name} must be a number of seconds, not {text!r}.") from None
+    if not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise ConfigError(f"{name} must be a positive number, not {value!r}.")
+    return value
 
 
 def meet(cluster: Cluster, timeout: float, interrupt: Callable[[], None]) -> None:

@@ -1,7 +1,6 @@
 """`init()`: meeting the other workers and making the strategy."""
 
 import contextlib
-import math
 import signal
 import sys
 import time
@@ -30,17 +29,17 @@ _made: tf.distribute.Strategy | None = None
 _of_state: tf.distribute.Strategy | None = None
 
 
-def init(*, join_timeout: float = 600.0) -> tf.distribute.MultiWorkerMirroredStrategy:
+def init(*, join_timeout: float | None = None) -> tf.distribute.MultiWorkerMirroredStrategy:
     """Finds the cluster, starts watching for SIGTERM, and returns the strategy.
 
     Call it before TensorFlow runs any op. Later calls return the same strategy.
 
     Args:
-        join_timeout: The seconds to wait for all workers to start.
+        join_timeout: The seconds to wait for all workers to start. By default
+            RESILIENT_JOIN_TIMEOUT, or else 600.
     """
     global _made
-    if not isinstance(join_timeout, int | float) or not 0 < join_timeout < math.inf:
-        raise ConfigError(f"join_timeout must be a positive number, not {join_timeout!r}.")
+    join_timeout = rendezvous.time_limit(join_timeout)
     if _made is None:
         cluster = Cluster.from_env()
         several = len(cluster.workers) > 1
