@@ -3,6 +3,9 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 READY = $(VENV)/installed
 
+# This machine may be a cloud's, and nothing here may ask its metadata server.
+export RESILIENT_CLOUD = none
+
 .PHONY: install demo test test-long soak check wheel
 
 install: $(READY)

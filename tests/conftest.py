@@ -1,10 +1,14 @@
 import json
+import os
 import textwrap
 
 import pytest
 from helpers import TOY
 
 from resilient import testing
+
+# This machine may be a cloud's, and no test may ask its metadata server.
+os.environ["RESILIENT_CLOUD"] = "none"
 
 
 @pytest.fixture(autouse=True)

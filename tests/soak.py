@@ -175,6 +175,7 @@ def soak(seed, scratch, lost):
 def main(_):
     if subprocess.check_output(["ip", "address", "show", "up"]):  # A new one has nothing up.
         sys.exit("The soak cuts the network, so it needs a namespace of its own: use make soak.")
+    os.environ["RESILIENT_CLOUD"] = "none"
     loopback("up")
     lost, seed, start = collections.defaultdict(list), SEED.value, time.monotonic()
     with tempfile.TemporaryDirectory() as scratch:

@@ -16,7 +16,7 @@ from resilient.log import log
 from resilient.loop.alarm import Alarm
 from resilient.loop.group import Abandoned, Group
 from resilient.loop.options import Options
-from resilient.notices import polling, signals
+from resilient.notices import polling, signals, sources
 from resilient.notices.notice import Notice
 from resilient.protocol.agreement import Agreement, Order, Report, Task, decide
 from resilient.protocol.countdown import Countdown
@@ -38,15 +38,18 @@ class Coordinator:
         self._opened = -1  # the last round that this worker opened
         self._news: Notice | None = None  # a notice that the others haven't heard of
         self._heeded = False  # whether any worker's notice has been through a round
+        self._signalled = False
 
     def start(self, journal: Journal) -> None:
         self.journal = journal
         spawn = self._alarm.spawn
         spawn("rounds", self._answer_rounds)
         spawn("clock", self._keep_time)
-        for source in self._options.notices:
-            # Not the alarm's thread: closing shouldn't wait for the user's code.
-            args = source, self._hear, self._alarm.ended
+        for source in sources.to_poll(self._options.notices, os.environ):
+            if source.leader_only and self._group.rank:
+                continue
+            # Not the alarm's thread: closing shouldn't wait for the user's code or a server.
+            args = source, self._hear, self._alarm.ended, self._near_seconds
             threading.Thread(target=polling.poll, args=args, daemon=True).start()
         if self._group.size > 1 and signals.is_watching():
             spawn("swallowed", self._recover_swallowed_sigterm)
@@ -62,6 +65,13 @@ class Coordinator:
     @property
     def noticed(self) -> bool:
         return self.countdown.deadline < math.inf or bool(signals.inbox)
+
+    @property
+    def signalled(self) -> bool:
+        """Whether this process got a signal. Other notices end no subprocess."""
+        with self._changed:
+            self._take_signals()
+            return self._signalled
 
     def next_task(self, *, must_save: bool = False) -> Task:
         """The next task at this boundary. `Task.NOTHING` means that the boundary is passed."""
@@ -104,7 +114,12 @@ class Coordinator:
     def pass_on_notice(self) -> None:
         """Leaves a notice that this loop outlived to the next loop in the process."""
         if self.countdown.deadline < math.inf:
-            signals.inbox.append(Notice("an earlier loop", max(self.seconds_left, 0.0)))
+            left = max(self.seconds_left, 0.0)
+            signals.inbox.append(Notice("an earlier loop", left, signalled=self._signalled))
+
+    def _near_seconds(self) -> float:
+        with self._changed:
+            return max(polling.NEAR_SECONDS, 3 * self.countdown.save_seconds(time.monotonic()))
 
     def _take_signals(self) -> None:
         while signals.inbox:
@@ -114,6 +129,7 @@ class Coordinator:
         left = self._options.grace_period if notice.seconds_left is None else notice.seconds_left
         deadline = notice.received + left
         with self._changed:
+            self._signalled |= notice.signalled
             # Sources repeat themselves, and their deadlines jitter.
             if deadline < self.countdown.deadline - 0.5:
                 self._news = notice

@@ -18,7 +18,7 @@ from resilient.loop.coordinator import Coordinator
 from resilient.loop.group import WAIT_SECONDS, Abandoned, Group, LocalService, Service
 from resilient.loop.options import Options
 from resilient.loop.watchdog import Watchdog, all_stacks
-from resilient.notices import signals
+from resilient.notices import signals, sources
 from resilient.protocol.agreement import Task
 from resilient.protocol.countdown import Countdown
 from resilient.runtime import private
@@ -74,7 +74,8 @@ class Engine:
     def open(self, keeper: Keeper) -> None:
         """Takes the run directory and restores the newest checkpoint."""
         self._keeper = keeper
-        if not signals.watch() and not signals.is_watching():
+        chosen = sources.chosen_signals(self.options.notices)
+        if not signals.watch(chosen) and not signals.is_watching(chosen):
             signals.warn_unwatched()
         self.alarm.start()
         with self.guard():
@@ -250,9 +251,9 @@ class Engine:
         if not (isinstance(error, _BROKEN_PIPES) or self._watchdog.a_child_has_ended()):
             return False
         limit = time.monotonic() + _SIGNAL_SECONDS
-        while not self.coordinator.noticed and time.monotonic() < limit:
+        while not self.coordinator.signalled and time.monotonic() < limit:
             time.sleep(0.01)
-        return self.coordinator.noticed
+        return self.coordinator.signalled
 
     def _stop(self) -> NoReturn:
         code = self.options.exit_code

@@ -11,7 +11,7 @@ from resilient.log import log
 from resilient.loop.engine import Engine
 from resilient.loop.keeper import RunKeeper
 from resilient.loop.options import Options, is_count
-from resilient.notices.polling import Source
+from resilient.notices.sources import Choice
 from resilient.store.directory import resolve
 
 
@@ -34,8 +34,10 @@ class Loop:
         stall_timeout: The seconds after which a step counts as hung, or None for no limit.
         rescue: Whether to hold a recent copy of the state, to be saved when a worker is lost or a
             step hangs. It is refreshed as often as 1% of the time allows, or at "every_step".
-        notices: Sources of notices besides SIGTERM: functions that give None or False while all
-            is well, and then the seconds left, or True if they don't know.
+        notices: Sources of notices besides SIGTERM, Slurm's time limit and the cloud's. Each is a
+            signal, the path of a notice file, a `timedelta` that limits the life of the process,
+            or a function that gives None or False while all is well, and then the seconds left,
+            or True if it doesn't know.
     """
 
     def __init__(
@@ -50,7 +52,7 @@ class Loop:
         exit_code: int = RESTART_CODE,
         stall_timeout: float | None = 1800.0,
         rescue: bool | Literal["every_step"] = True,
-        notices: Sequence[Source] = (),
+        notices: Sequence[Choice] = (),
     ) -> None:
         self._options = Options(
             grace_period=grace_period,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from resilient.errors import RESTART_CODE, ConfigError
-from resilient.notices.polling import Source
+from resilient.notices.sources import CHOICES, Choice, is_choice
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Options:
     exit_code: int = RESTART_CODE
     stall_timeout: float | None = 1800.0
     rescue: bool | Literal["every_step"] = True
-    notices: Sequence[Source] = ()
+    notices: Sequence[Choice] = ()
 
     def __post_init__(self) -> None:
         self._check("grace_period", "seconds, 0 or more", is_number(self.grace_period, 0))
@@ -43,8 +43,8 @@ class Options:
         )
         self._check(
             "notices",
-            "a list of functions",
-            isinstance(self.notices, list | tuple) and all(map(callable, self.notices)),
+            CHOICES,
+            isinstance(self.notices, list | tuple) and all(map(is_choice, self.notices)),
         )
 
     def _check(self, name: str, expected: str, valid: bool) -> None:

@@ -1,31 +1,48 @@
-"""Sources that have to be asked."""
+"""The interface of all sources that have to be asked, and the asking."""
 
 import math
 import numbers
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from resilient.log import log
 from resilient.notices.notice import Notice
 
-Source = Callable[[], float | bool | None]
+# A notice costs a save and can't be taken back, so a deadline further off than this isn't one yet.
+NEAR_SECONDS = 600.0
 
-_INTERVAL = 0.25
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    # None or False while all is well; then the seconds left, or True if it doesn't know them.
+    ask: Callable[[], object]
+    interval: float = 0.25
+    only_when_near: bool = True
+    leader_only: bool = False  # It has one answer for the whole job.
 
 
-def poll(source: Source, deliver: Callable[[Notice], None], stop: threading.Event) -> None:
+def poll(
+    source: Source,
+    deliver: Callable[[Notice], None],
+    stop: threading.Event,
+    near: Callable[[], float] = lambda: NEAR_SECONDS,
+) -> None:
     """Asks `source` until `stop` is set. An error in it is logged once, and asking goes on."""
-    name = getattr(source, "__name__", type(source).__name__)
     complained = False
     while True:
         try:
-            if notice := _as_notice(name, source()):
+            notice = _as_notice(source.name, source.ask())
+            if notice and not (source.only_when_near and (notice.seconds_left or 0) > near()):
                 deliver(notice)
         except Exception as error:
             if not complained:
-                log.warning("The notice source %s failed, and is still asked: %r", name, error)
+                log.warning(
+                    "The notice source %s failed, and is still asked: %r", source.name, error
+                )
             complained = True
-        if stop.wait(_INTERVAL):
+        if stop.wait(source.interval):
             return
 
 

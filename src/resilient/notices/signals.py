@@ -2,34 +2,55 @@
 
 import contextlib
 import os
+import re
 import signal
 import threading
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import FrameType
 from typing import Any
 
 from resilient import hooks
+from resilient.errors import ConfigError
 from resilient.log import log
 from resilient.notices.notice import Notice
+
+ALLOWED = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2
+_ENTRY = re.compile(r"(?:SIG)?(TERM|USR1|USR2)(?:@(\d+(?:\.\d+)?))?")
 
 # Signals belong to the process, so they wait here for whichever loop runs next.
 inbox: deque[Notice] = deque()
 
+_seconds: dict[int, float | None] = {}
 _previous: dict[int, Any] = {}
 _pipe: tuple[int, int] | None = None
 _previous_wakeup: int | None = None
 
 
-def watch(signals: Iterable[int] = (signal.SIGTERM,)) -> bool:
-    """Starts to turn `signals` into notices, and tells whether it could.
+def defaults(environ: Mapping[str, str]) -> dict[signal.Signals, float | None]:
+    """SIGTERM and those in RESILIENT_SIGNALS, each with the seconds it leaves, if given."""
+    found: dict[signal.Signals, float | None] = {signal.SIGTERM: None}
+    for entry in environ.get("RESILIENT_SIGNALS", "").replace(",", " ").split():
+        if not (match := _ENTRY.fullmatch(entry.upper())):
+            raise ConfigError(
+                f"RESILIENT_SIGNALS has {entry!r}. List TERM, USR1 or USR2, each with the seconds "
+                "that it leaves if you know them, as in USR1@60,USR2."
+            )
+        found[signal.Signals[f"SIG{match[1]}"]] = float(match[2]) if match[2] else None
+    return found
+
+
+def watch(more: Iterable[int] = ()) -> bool:
+    """Starts to turn the default signals and `more` into notices, and tells whether it could.
 
     Call it again once TensorFlow has put its own handler in, which Python doesn't see.
     """
     global _pipe, _previous_wakeup
     if threading.current_thread() is not threading.main_thread():
         return False
-    for number in signals:
+    _seconds.clear()
+    _seconds.update(defaults(os.environ).items())
+    for number in (*_seconds, *more):
         handler = signal.signal(number, _handle)
         if handler is not _handle:
             _previous[number] = signal.SIG_DFL if handler is None else handler
@@ -64,18 +85,19 @@ def unwatch() -> None:
 def warn_unwatched() -> None:
     log.warning(
         "Signals are not watched: Python handles them only on the main thread, and this loop runs "
-        "on %s. SIGTERM will not lead to a save. Train on the main thread, or call "
-        "resilient.init() there first.",
+        "on %s. They will not lead to a save. Train on the main thread, or call "
+        "resilient.init() there first, with any other signals named in RESILIENT_SIGNALS.",
         threading.current_thread().name,
     )
 
 
-def is_watching() -> bool:
-    return bool(_previous)
+def is_watching(more: Iterable[int] = ()) -> bool:
+    return {signal.SIGTERM, *more} <= _previous.keys()
 
 
 def _note(number: int) -> None:
-    inbox.append(Notice(signal.Signals(number).name, 0.0 if hooks.observer.hurried() else None))
+    left = 0.0 if hooks.observer.hurried() else _seconds.get(number)
+    inbox.append(Notice(signal.Signals(number).name, left, signalled=True))
 
 
 def _handle(number: int, frame: FrameType | None) -> None:

@@ -145,7 +145,10 @@ class Harness(Supervisor):
 
     def request(self, rank: int, plain: Request) -> Request:
         pauses = [(fault.phase, fault.step) for fault in self._armed(rank)]
-        return dataclasses.replace(plain, pauses=pauses, every_step=True, directory=self._directory)
+        env = {"RESILIENT_CLOUD": "none", **plain.env}  # A test's faults are its only notices.
+        return dataclasses.replace(
+            plain, env=env, pauses=pauses, every_step=True, directory=self._directory
+        )
 
     def heard(self, rank: int, message: Message) -> None:
         match message["event"]:

@@ -1,0 +1,47 @@
+"""Which sources are active: those of this environment, and those that the user chose."""
+
+import os
+import signal
+from collections.abc import Callable, Iterable, Mapping
+from datetime import timedelta
+
+from resilient.notices import file, signals, slurm, time_limit
+from resilient.notices.polling import Source
+
+Choice = signal.Signals | str | os.PathLike[str] | timedelta | Callable[[], float | bool | None]
+
+CHOICES = "a list of signals (signal.SIGUSR1, SIGUSR2, SIGTERM), paths, timedeltas and functions"
+
+
+def is_choice(value: object) -> bool:
+    if isinstance(value, signal.Signals):
+        return value in signals.ALLOWED
+    if isinstance(value, timedelta):
+        return value > timedelta(0)
+    if isinstance(value, str):  # A signal's name is hardly meant as a file's.
+        return bool(value) and not {value, f"SIG{value}"} & signal.Signals.__members__.keys()
+    return isinstance(value, os.PathLike) or callable(value)
+
+
+def chosen_signals(choices: Iterable[Choice]) -> list[signal.Signals]:
+    return [choice for choice in choices if isinstance(choice, signal.Signals)]
+
+
+def to_poll(choices: Iterable[Choice], environ: Mapping[str, str]) -> list[Source]:
+    """The default sources and the chosen ones, but for signals. None is asked yet."""
+    found = slurm.sources(environ)
+    for choice in choices:
+        if isinstance(choice, timedelta):
+            found.append(time_limit.source(choice))
+        elif isinstance(choice, str | os.PathLike):
+            found.append(file.source(choice))
+        elif not isinstance(choice, signal.Signals):
+            name = getattr(choice, "__name__", type(choice).__name__)
+            found.append(Source(name, choice, only_when_near=False))
+    return found
+
+
+def describe_defaults(environ: Mapping[str, str]) -> list[str]:
+    """The names of the sources that every loop here has. Uses no network."""
+    names = [number.name for number in signals.defaults(environ)]
+    return names + [source.name for source in to_poll((), environ)]
