@@ -12,6 +12,7 @@ from resilient.errors import Preempted, ResilientError
 if TYPE_CHECKING:
     from resilient import compat, data, keras, testing
     from resilient.cluster import Cluster
+    from resilient.loop.following import follow
     from resilient.loop.loop import Loop
     from resilient.runtime.strategy import init
     from resilient.store.load import load
@@ -23,6 +24,7 @@ __all__ = [
     "ResilientError",
     "compat",
     "data",
+    "follow",
     "init",
     "keras",
     "load",
@@ -32,6 +34,7 @@ __all__ = [
 _HOMES = {
     "Cluster": "cluster",
     "Loop": "loop.loop",
+    "follow": "loop.following",
     "init": "runtime.strategy",
     "load": "store.load",
 }

@@ -10,6 +10,7 @@ from resilient.errors import ResilientError
 
 _COMMANDS = {
     "run": "Run a script on several workers, and restart them when they are interrupted",
+    "doctor": "Show what init() would do here, and check the peers and the run directory",
 }
 
 

@@ -79,8 +79,16 @@ def expand_hosts(text: str, name: str = "RESILIENT_HOSTS") -> list[str]:
         pieces = _GROUP.split(entry)  # text and groups by turns
         choices = [_numbers(p, name) if i % 2 else [p] for i, p in enumerate(pieces)]
         _check_count(len(hosts) + math.prod(map(len, choices)), name)
-        hosts += map("".join, itertools.product(*choices))
+        hosts += _combine(choices)
     return hosts
+
+
+def _combine(choices: list[list[str]]) -> list[str]:
+    """In Slurm's order: the last group varies fastest, then the first, the second and so on."""
+    stems = [""]
+    for options in choices[:-2]:
+        stems = [stem + option for option in options for stem in stems]
+    return list(map("".join, itertools.product(stems, *choices[-2:])))
 
 
 def _numbers(group: str, name: str) -> list[str]:

@@ -323,7 +323,13 @@ def _is_departure(error: BaseException) -> bool:
 def _service() -> Service:
     if service := private.CoordinationService.find():
         return service
-    if len(Cluster.from_env().workers) > 1:
+    cluster = Cluster.from_env()
+    if cluster._evaluator:
+        raise ConfigError(
+            f"{cluster._source} makes this process an evaluator, which must not train or save. "
+            "Read the run's checkpoints with `for step in resilient.follow(directory, state):`."
+        )
+    if len(cluster.workers) > 1:
         raise ConfigError(
             "The environment describes several workers, but they are not connected. Call "
             "resilient.init() first, and build the model in its strategy's scope."

@@ -16,11 +16,12 @@ from typing import Any
 
 import xxhash
 
-from resilient.cluster import Cluster
+from resilient.cluster import Cluster, network
 from resilient.errors import ConfigError
 from resilient.log import listing, log
 
 _POLL = 0.1
+_DNS_POLL = 0.5
 _LONGEST_LINE = 4096
 _NAMED = 20
 _SILENCE_SECONDS = 5.0
@@ -45,6 +46,11 @@ def meet(cluster: Cluster, timeout: float, interrupt: Callable[[], None]) -> Non
     """Returns when all workers are in this function. `interrupt` is called often, and may raise."""
     start = time.monotonic()
     told = False
+    unresolved = dict.fromkeys(map(network.host_of, cluster.workers), "")
+
+    def describe(rank: int) -> str:
+        address = cluster.workers[rank]
+        return f"worker {rank} at {address}{unresolved.get(network.host_of(address), '')}"
 
     def check(missing: list[int]) -> None:
         nonlocal told
@@ -52,7 +58,7 @@ def meet(cluster: Cluster, timeout: float, interrupt: Callable[[], None]) -> Non
         waited = time.monotonic() - start
         if waited < min(timeout, 15) or (told and waited < timeout):
             return
-        names = listing([f"worker {rank} at {cluster.workers[rank]}" for rank in missing], _NAMED)
+        names = listing([describe(rank) for rank in missing], _NAMED)
         if waited >= timeout:
             raise ConfigError(
                 f"Not all workers joined within {timeout:g} s. No word from:{names}\nCheck that "
@@ -61,6 +67,16 @@ def meet(cluster: Cluster, timeout: float, interrupt: Callable[[], None]) -> Non
         told = True
         log.info("Waiting for:%s", names)
 
+    # A pod's name may appear after the pod does, and TensorFlow fails on a name it can't resolve.
+    while unresolved:
+        for host in list(unresolved):
+            if network.resolves(host):
+                del unresolved[host]
+                continue
+            unresolved[host] = " (the name does not resolve)"
+            check([r for r, a in enumerate(cluster.workers) if unresolved.get(network.host_of(a))])
+        if unresolved:
+            time.sleep(_DNS_POLL)
     (_follow if cluster.rank else _lead)(cluster, check)
 
 

@@ -1,6 +1,7 @@
 """`init()`: meeting the other workers and making the strategy."""
 
 import contextlib
+import os
 import signal
 import sys
 import time
@@ -10,11 +11,11 @@ from types import TracebackType
 import tensorflow as tf
 
 from resilient import hooks
-from resilient.cluster import Cluster
+from resilient.cluster import Cluster, network
 from resilient.errors import RESTART_CODE, ConfigError, Preempted
 from resilient.log import log
 from resilient.notices import signals
-from resilient.runtime import keras_workers, private, rendezvous
+from resilient.runtime import devices, keras_workers, private, rendezvous
 
 _TOO_LATE = (
     "TensorFlow's runtime was started before resilient.init(), and several workers can only be "
@@ -43,6 +44,10 @@ def init(*, join_timeout: float | None = None) -> tf.distribute.MultiWorkerMirro
     if _made is None:
         cluster = Cluster.from_env()
         several = len(cluster.workers) > 1
+        if cluster._evaluator:  # It has nothing to save, so a signal may simply end it.
+            _made = _create(cluster)
+            keras_workers.enable()
+            return _made
         if private.runtime_started():
             if several:
                 raise ConfigError(_TOO_LATE)
@@ -75,9 +80,10 @@ def _create(cluster: Cluster) -> tf.distribute.MultiWorkerMirroredStrategy:
     chiefs = int(cluster._chief_job)
     jobs = {"chief": cluster.workers[:chiefs], "worker": cluster.workers[chiefs:]}
     spec = {job: list(addresses) for job, addresses in jobs.items() if addresses}
+    job = "chief" if cluster.rank < chiefs else "worker"
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
         tf.train.ClusterSpec(spec if len(cluster.workers) > 1 else {}),
-        task_type="chief" if cluster.rank < chiefs else "worker",
+        task_type="evaluator" if cluster._evaluator else job,
         task_id=max(cluster.rank - chiefs, 0),
         num_accelerators={"GPU": len(tf.config.get_visible_devices("GPU"))},
     )
@@ -85,7 +91,8 @@ def _create(cluster: Cluster) -> tf.distribute.MultiWorkerMirroredStrategy:
 
 
 def _join(cluster: Cluster, timeout: float) -> tf.distribute.MultiWorkerMirroredStrategy:
-    tf.config.list_physical_devices()  # slow with GPUs, so done before anyone waits for us
+    devices.claim(tf.config, cluster, os.environ)  # slow with GPUs, so before anyone waits for us
+    os.environ.update(network.proxy_bypass(cluster.workers, os.environ))
     rendezvous.meet(cluster, timeout, _leave_if_noticed)
     with _killed_after(_CONNECT_SECONDS):
         # TensorFlow backs off for a second or more when the leader isn't there at its first try.

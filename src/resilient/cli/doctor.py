@@ -1,0 +1,223 @@
+"""usage: resilient doctor [--grace_period SECONDS] [--state_mb MB] [DIR]
+
+Prints what resilient.init() would do here, and checks that the peers resolve and that a save to
+DIR fits the grace period. Exits with 1 if it finds a problem. Safe beside a live run.
+"""
+
+import contextlib
+import math
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from absl import flags
+
+from resilient.cluster import Cluster, network
+from resilient.errors import CheckpointError, ConfigError, ResilientError
+from resilient.log import listing
+from resilient.loop.options import Options
+from resilient.notices.sources import describe_defaults
+from resilient.protocol.countdown import EXIT_SECONDS, Countdown
+from resilient.runtime import devices, rendezvous
+from resilient.store import directory as run_directory
+
+_Rows = Iterator[tuple[str, str]]
+
+_MB = 10**6
+_PROBE_MB = 64
+_DNS_SECONDS = 10.0
+_DISK_SECONDS = 60.0
+_IMPORT_SECONDS = 120.0
+_GPU_DRIVERS = "/dev/nvidiactl", "/dev/kfd", "/dev/dxg"
+_COUNT_GPUS = "import tensorflow as tf; print(len(tf.config.list_physical_devices('GPU')))"
+
+
+def define(values: flags.FlagValues) -> None:
+    text = "Seconds from a notice until the kill, as given to Loop."
+    flags.DEFINE_float("grace_period", Options.grace_period, text, flag_values=values)
+    text = "Megabytes of state. By default, the size of the newest checkpoint in DIR."
+    flags.DEFINE_float("state_mb", None, text, flag_values=values)
+
+
+def main(values: flags.FlagValues, argv: list[str]) -> int:
+    if len(argv) > 1:
+        raise flags.Error("Name one run directory at most.")
+    if values.state_mb is not None and not (argv and 0 < values.state_mb < math.inf):
+        raise flags.Error("--state_mb needs a size above 0, and a DIR to measure.")
+    options = Options(grace_period=values.grace_period)
+    checks = [_cluster(), _joining(), _notices(), _stopping(options)]
+    checks += [_storage(name, options, values.state_mb) for name in argv]
+    problems = 0
+    for check in checks:
+        for label, text in _caught(check):
+            problems += label == "PROBLEM"
+            print(f"{label:14}{text}".replace("\n", "\n" + " " * 14), flush=True)
+    print(f"\nProblems found: {problems}" if problems else "\nNo problems found.")
+    return 1 if problems else 0
+
+
+def _caught(check: _Rows) -> _Rows:
+    try:
+        yield from check
+    except ResilientError as error:
+        yield "PROBLEM", str(error)
+
+
+def _cluster() -> _Rows:
+    cluster = Cluster.from_env()
+    count, source = len(cluster.workers), cluster._source
+    if cluster._evaluator:
+        yield "cluster", f"an evaluator, from {source}: it runs alone and follows checkpoints"
+    elif count == 1:
+        yield "cluster", f"1 worker, from {source}" if source else "1 worker: none is described"
+        if not source and "SLURM_JOB_ID" in os.environ:
+            yield "", "This is no Slurm step. For one worker a task, start it with srun."
+    else:
+        yield "cluster", f"{count} workers, from {source}:{listing(list(cluster.workers), 8)}"
+    if not cluster._evaluator:
+        yield "rank", f"{cluster.rank}{' (the chief)' if cluster.is_chief else ''}"
+    yield from _caught(_devices(cluster))
+    if count > 1:
+        yield from _peers(cluster)
+
+
+def _devices(cluster: Cluster) -> _Rows:
+    visible = _visible_gpus()
+    if not visible:
+        yield "devices", "CPU"
+        return
+    share = devices.share(cluster, visible, os.environ)
+    memory = "as needed" if share.grow else "all at once"
+    yield "devices", f"GPUs {list(share.gpus)} of the {visible} visible; memory is taken {memory}"
+
+
+def _visible_gpus() -> int:
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if hidden or not any(map(os.path.exists, _GPU_DRIVERS)):
+        return 0
+    with contextlib.suppress(subprocess.SubprocessError, ValueError, IndexError):
+        command = [sys.executable, "-c", _COUNT_GPUS]
+        done = subprocess.run(command, capture_output=True, check=True, timeout=_IMPORT_SECONDS)
+        if count := int(done.stdout.split()[-1]):
+            return count
+    raise ConfigError(
+        "This host has a GPU driver, but TensorFlow finds no GPU. Install tensorflow[and-cuda] "
+        "and check CUDA_VISIBLE_DEVICES, or set it to -1 to train on the CPU."
+    )
+
+
+def _peers(cluster: Cluster) -> _Rows:
+    hosts = list(dict.fromkeys(map(network.host_of, cluster.workers)))
+    waiting, found = iter(hosts), set[str]()
+
+    def look_up() -> None:
+        found.update(host for host in waiting if network.resolves(host))
+
+    threads = [threading.Thread(target=look_up, daemon=True) for _ in hosts[:32]]
+    _run_for(_DNS_SECONDS, threads)
+    if missing := [host for host in hosts if host not in found]:
+        raise ConfigError(
+            f"These hosts don't resolve:{listing(missing)}\ninit() would wait for them. Check the "
+            "spelling. On Kubernetes the pods must be running, with a headless Service as their "
+            "subdomain."
+        )
+    bypassed = network.proxy_bypass(cluster.workers, os.environ)
+    yield "peers", f"all resolve{'; traffic to them bypasses the proxy' if bypassed else ''}"
+
+
+def _run_for(seconds: float, threads: list[threading.Thread]) -> None:
+    """Neither a look-up nor a write to a dead mount takes a time limit."""
+    limit = time.monotonic() + seconds
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(max(limit - time.monotonic(), 0))
+
+
+def _joining() -> _Rows:
+    yield "join timeout", f"{rendezvous.time_limit(None):g} s"
+
+
+def _notices() -> _Rows:
+    yield "notices", ", ".join(describe_defaults(os.environ))
+
+
+def _stopping(options: Options) -> _Rows:
+    grace = options.grace_period
+    yield "grace period", f"{grace:g} s" if grace else "0 s: at a notice, save and exit"
+    yield "restart code", str(options.exit_code)
+
+
+def _storage(name: str, options: Options, state_mb: float | None) -> _Rows:
+    directory = run_directory.resolve(name)
+    existing = next(path for path in (directory, *directory.parents) if os.path.lexists(path))
+    speed = _write_speed(existing, directory)
+    free = shutil.disk_usage(existing).free / _MB
+    writable = "is writable" if existing == directory else "can be made"
+    yield "directory", f"{directory} {writable}: {speed:,.0f} MB/s, {free:,.0f} MB free"
+    saved = _saved_mb(directory)
+    size = state_mb or max(saved[:1], default=0)
+    countdown = Countdown()
+    countdown.notice(0, options.grace_period)
+    allowed = countdown.until_killed(0)
+    within = f"{allowed:g} s" if options.grace_period else f"an assumed {allowed:g} s"
+    # Workers split a save, but may also share the storage's bandwidth, so no gain is counted.
+    countdown.measured_save((size or 1) / speed)
+    if not size:
+        most = max(allowed - EXIT_SECONDS, 0) / countdown.save_seconds(0)
+        yield "save", f"up to about {most:,.0f} MB of state would fit in {within}"
+        return
+    needed = countdown.save_seconds(0) + EXIT_SECONDS
+    cost = f"saving {size:,.1f} MB and exiting takes about {needed:,.1f} s"
+    if needed <= allowed:
+        yield "save", f"{cost}, which fits in {within}"
+    else:
+        remedy = "Get a longer grace period or faster storage, or rely on save_every_seconds."
+        yield "PROBLEM", f"A save does not fit in {within}: {cost}. {remedy}"
+    if (space := size * (options.keep + 1)) > free + sum(saved):
+        raise ConfigError(
+            f"{options.keep} checkpoints and one under way need {space:,.0f} MB. Free some space, "
+            "or lower keep."
+        )
+
+
+def _saved_mb(directory: Path) -> list[float]:
+    sizes = []
+    for checkpoint in run_directory.checkpoints(directory):
+        with contextlib.suppress(CheckpointError, OSError):
+            sizes.append(checkpoint.manifest().size / _MB)
+    return sizes
+
+
+def _write_speed(folder: Path, directory: Path) -> float:
+    """Durable megabytes a second, to a file with no name, which not even a kill leaves behind."""
+    outcome: list[float | OSError] = []
+    blocks = [os.urandom(_MB) for _ in range(_PROBE_MB)]  # Zeros might be compressed away.
+
+    def write() -> None:
+        try:
+            with tempfile.TemporaryFile(dir=folder) as file:
+                start = time.monotonic()
+                file.writelines(blocks)
+                file.flush()
+                os.fsync(file.fileno())
+                speed = _PROBE_MB / (time.monotonic() - start)
+            outcome.append(speed)
+        except OSError as error:
+            outcome.append(error)
+
+    _run_for(_DISK_SECONDS, [threading.Thread(target=write, daemon=True)])
+    if outcome and isinstance(outcome[0], float):
+        return outcome[0]
+    slow = f"{_PROBE_MB} MB took over {_DISK_SECONDS:g} s"
+    cause = getattr(outcome[0], "strerror", "") if outcome else slow
+    raise ConfigError(
+        f"{directory} can't be written to ({cause}). Check the mount and its permissions, or give "
+        "another folder that all workers share."
+    )

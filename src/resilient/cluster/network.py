@@ -1,0 +1,27 @@
+"""Reaching the other workers by name."""
+
+import socket
+from collections.abc import Mapping, Sequence
+
+_PROXIES = "grpc_proxy", "https_proxy", "http_proxy"  # those that gRPC heeds
+
+
+def host_of(address: str) -> str:
+    return address.rpartition(":")[0].strip("[]")
+
+
+def resolves(host: str) -> bool:
+    try:
+        return bool(socket.getaddrinfo(host, None, type=socket.SOCK_STREAM))
+    except (OSError, UnicodeError):
+        return False
+
+
+def proxy_bypass(workers: Sequence[str], environ: Mapping[str, str]) -> dict[str, str]:
+    """The variables that keep gRPC from sending traffic for `workers` to a proxy."""
+    if not any(environ.get(name) for name in _PROXIES):
+        return {}
+    # Only gRPC reads no_grpc_proxy, and it then ignores no_proxy.
+    before = environ.get("no_grpc_proxy", environ.get("no_proxy", ""))
+    hosts = dict.fromkeys([before, "localhost", *map(host_of, workers)])
+    return {"no_grpc_proxy": ",".join(filter(None, hosts))}
