@@ -3,6 +3,7 @@
 import inspect
 import os
 import signal
+import socket
 import threading
 from pathlib import Path
 
@@ -11,9 +12,7 @@ import pytest
 import tensorflow as tf
 
 import resilient
-from resilient.compat import PreemptionCheckpointHandler, TerminationConfig, _config
-
-_config._PRODUCT_NAME = product_name = Path("product_name")
+from resilient.compat import PreemptionCheckpointHandler, TerminationConfig
 
 
 def make(directory, **config):
@@ -100,8 +99,11 @@ with pytest.raises(tf.errors.OutOfRangeError):
 preempt(lambda: handler.run(value.assign_add, 1))
 assert make("d")[0].total_run_calls == 1 and not Path("e").exists()
 
-product_name.write_text("Google Compute Engine\n")
+metadata = socket.create_server(("127.0.0.1", 0))
+os.environ["GCE_METADATA_HOST"] = f"127.0.0.1:{metadata.getsockname()[1]}"
+os.environ["RESILIENT_CLOUD"] = "google"
 preempt(make("f")[0].save_checkpoint_if_preempted, 143)
+os.environ["RESILIENT_CLOUD"] = "none"
 
 model = keras.Sequential([keras.layers.Dense(1)])
 handler = PreemptionCheckpointHandler(None, tf.train.Checkpoint(model=model), "g")

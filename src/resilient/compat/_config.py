@@ -1,16 +1,16 @@
 """`TerminationConfig`, and the defaults that depend on the machine."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
 from resilient.errors import ConfigError
 from resilient.loop.options import Options
+from resilient.notices import cloud
 
-_PRODUCT_NAME = Path("/sys/class/dmi/id/product_name")
 _GOOGLE_CODE, _OTHER_CODE = 143, 42
 _GOOGLE_GPU_GRACE = 3600.0
 
@@ -21,7 +21,7 @@ class TerminationConfig:
 
     Args:
         termination_watcher_fn: Returns true once this worker is to be stopped. It is asked on a
-            thread of its own. SIGTERM is a notice too.
+            thread of its own. The default sources, such as SIGTERM, are heard too.
         exit_fn: Is called in place of exiting with code 42, or 143 on Google Cloud.
         grace_period: The seconds from a notice until the process is killed.
         save_fn: Saves, in place of the checkpoint manager. Every worker calls it.
@@ -41,7 +41,7 @@ def options_for(config: Any) -> Options:
         value = getattr(config, name)
         if value is not None and not callable(value):
             raise ConfigError(f"{name} must be a function, not {value!r}.")
-    google = _on_google_cloud()
+    google = cloud.detect(os.environ) == "google"
     watcher, grace = config.termination_watcher_fn, config.grace_period
     if grace is None:
         # The hour is that of a maintenance event. A SIGTERM gives far less, so it doesn't get it.
@@ -57,10 +57,3 @@ def options_for(config: Any) -> Options:
         rescue=False,
         notices=[] if watcher is None else [termination_watcher_fn],
     )
-
-
-def _on_google_cloud() -> bool:
-    try:
-        return _PRODUCT_NAME.read_bytes().startswith(b"Google")
-    except OSError:
-        return False

@@ -5,7 +5,7 @@ import signal
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 
-from resilient.notices import file, signals, slurm, time_limit
+from resilient.notices import cloud, file, signals, slurm, time_limit
 from resilient.notices.polling import Source
 
 Choice = signal.Signals | str | os.PathLike[str] | timedelta | Callable[[], float | bool | None]
@@ -29,7 +29,7 @@ def chosen_signals(choices: Iterable[Choice]) -> list[signal.Signals]:
 
 def to_poll(choices: Iterable[Choice], environ: Mapping[str, str]) -> list[Source]:
     """The default sources and the chosen ones, but for signals. None is asked yet."""
-    found = slurm.sources(environ)
+    found = slurm.sources(environ) + cloud.sources(environ)
     for choice in choices:
         if isinstance(choice, timedelta):
             found.append(time_limit.source(choice))
