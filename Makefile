@@ -2,11 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 READY = $(VENV)/installed
+IMAGE ?= resilient-mnist
+SQSH ?= mnist.sqsh
+TENSORFLOW ?= tensorflow
 
 # This machine may be a cloud's, and nothing here may ask its metadata server.
 export RESILIENT_CLOUD = none
 
-.PHONY: install demo test test-long soak check wheel
+.PHONY: install demo test test-long test-clusters soak check wheel image sqsh
 
 install: $(READY)
 
@@ -22,10 +25,14 @@ demo: $(READY)
 	$(BIN)/python examples/mnist/demo.py
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not long"
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not long and not clusters"
 
 test-long: $(READY)
 	$(BIN)/pytest -m long
+
+test-clusters: $(READY)
+	PYTHON=$(PYTHON) tests/clusters/install.sh
+	tests/clusters/run.sh $(BIN)/python
 
 # In a network namespace of its own, so that it can cut the network.
 soak: $(READY)
@@ -39,3 +46,14 @@ check: $(READY)
 
 wheel: $(READY)
 	$(BIN)/python -m build --wheel
+
+# The shell reads these, so that their values stay text.
+image sqsh: export IMAGE := $(IMAGE)
+image: export TENSORFLOW := $(TENSORFLOW)
+sqsh: export SQSH := $(SQSH)
+
+image:
+	docker build --file examples/mnist/Dockerfile --build-arg TENSORFLOW --tag "$$IMAGE" .
+
+sqsh: image
+	enroot import --output "$$SQSH" "dockerd://$$IMAGE"

@@ -1,0 +1,53 @@
+# MNIST on two workers, as an Indexed Job. Apply volume.yaml first. See docs/kubernetes.md.
+apiVersion: v1
+kind: Service
+metadata:
+  name: mnist
+spec:
+  clusterIP: None # gives the pods the names mnist-0.mnist and mnist-1.mnist
+  publishNotReadyAddresses: true
+  selector:
+    job-name: mnist
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: mnist
+spec:
+  completionMode: Indexed
+  completions: 2 # change this, parallelism and RESILIENT_HOSTS together
+  parallelism: 2
+  backoffLimit: 6 # spent only by workers that die on their own, such as for lack of memory
+  podFailurePolicy:
+    rules:
+      - action: Ignore # the evicted pod, however it ended
+        onPodConditions:
+          - type: DisruptionTarget
+      - action: Ignore # the restart code, with which its peers end
+        onExitCodes: {containerName: worker, operator: In, values: [143]}
+      - action: FailJob # a bug or bad configuration
+        onExitCodes: {containerName: worker, operator: In, values: [1, 2]}
+  template:
+    spec:
+      subdomain: mnist
+      restartPolicy: Never
+      terminationGracePeriodSeconds: 60
+      containers:
+        - name: worker
+          image: resilient-mnist # from make image; put the name that you pushed it under
+          imagePullPolicy: IfNotPresent
+          # No shell stands in between: it would swallow SIGTERM.
+          command: [python, examples/mnist/train.py]
+          args: [--directory=/runs/mnist, --steps=600]
+          env:
+            - name: RESILIENT_HOSTS
+              value: mnist-[0-1].mnist
+            - name: RESILIENT_JOIN_TIMEOUT # a peer may wait long for a node; running out fails the job
+              value: "86400"
+          resources:
+            requests: {cpu: "1", memory: 2Gi}
+          volumeMounts:
+            - {name: runs, mountPath: /runs}
+      volumes:
+        - name: runs
+          persistentVolumeClaim: {claimName: mnist-runs}

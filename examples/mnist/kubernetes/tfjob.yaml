@@ -1,0 +1,31 @@
+# MNIST on two workers, for Kubeflow's Training Operator v1, which sets TF_CONFIG.
+# Apply volume.yaml first. See docs/kubernetes.md.
+apiVersion: kubeflow.org/v1
+kind: TFJob
+metadata:
+  name: mnist
+spec:
+  successPolicy: AllWorkers
+  tfReplicaSpecs:
+    Worker:
+      replicas: 2
+      restartPolicy: ExitCode # 128 and up gets a new pod; 1 to 127 fails the job
+      template:
+        spec:
+          terminationGracePeriodSeconds: 60
+          containers:
+            - name: tensorflow # the operator looks for this name
+              image: resilient-mnist # from make image; put the name that you pushed it under
+              imagePullPolicy: IfNotPresent
+              command: [python, examples/mnist/train.py]
+              args: [--directory=/runs/mnist, --steps=600]
+              env:
+                - name: RESILIENT_JOIN_TIMEOUT # a peer may wait long for a node
+                  value: "86400"
+              resources:
+                requests: {cpu: "1", memory: 2Gi}
+              volumeMounts:
+                - {name: runs, mountPath: /runs}
+          volumes:
+            - name: runs
+              persistentVolumeClaim: {claimName: mnist-runs}

@@ -1,0 +1,154 @@
+"""examples/mnist/kubernetes, on a real API server and Job controller.
+
+There is no kubelet, so no pod runs: the tests report how pods ended, as a kubelet would.
+"""
+
+import json
+import subprocess
+import sys
+import uuid
+
+import pytest
+import yaml
+from helpers import ROOT
+from mnist_runs import EXAMPLE, wait_for
+
+from resilient import Cluster
+
+pytestmark = pytest.mark.clusters
+
+MANIFESTS = EXAMPLE / "kubernetes"
+INDEX = "batch.kubernetes.io/job-completion-index"
+KUBECONFIG = {
+    "clusters": [
+        {
+            "name": "c",
+            "cluster": {"server": "https://127.0.0.1:6443", "insecure-skip-tls-verify": True},
+        }
+    ],
+    "users": [{"name": "u", "user": {"token": "test"}}],
+    "contexts": [{"name": "x", "context": {"cluster": "c", "user": "u"}}],
+    "current-context": "x",
+}
+
+
+@pytest.fixture(scope="module")
+def client(tools, serve, tmp_path_factory):
+    folder, programs = tmp_path_factory.mktemp("kubernetes"), tools / "kubernetes" / "bin"
+    (folder / "config").write_text(json.dumps(KUBECONFIG))
+    (folder / "tokens").write_text("test,admin,1,system:masters\n")
+    subprocess.run(["openssl", "genrsa", "-out", folder / "key"], check=True, timeout=120)
+    serve(programs / "etcd", "--unsafe-no-fsync", cwd=folder)
+    serve(
+        programs / "kube-apiserver",
+        "--etcd-servers=http://127.0.0.1:2379",
+        "--bind-address=127.0.0.1",
+        "--advertise-address=127.0.0.1",
+        "--endpoint-reconciler-type=none",
+        "--cert-dir=certificates",
+        "--token-auth-file=tokens",
+        "--service-account-key-file=key",
+        "--service-account-signing-key-file=key",
+        "--service-account-issuer=https://localhost",
+        "--service-cluster-ip-range=10.0.0.0/24",
+        "--disable-admission-plugins=ServiceAccount",
+        cwd=folder,
+    )
+    command = [programs / "kubectl", f"--kubeconfig={folder}/config", f"--cache-dir={folder}/cache"]
+    wait_for(lambda: subprocess.run([*command, "get", "--raw=/readyz"], timeout=60).returncode == 0)
+    flags = ["--kubeconfig=config", "--controllers=job", "--leader-elect=false", "--secure-port=0"]
+    serve(programs / "kube-controller-manager", *flags, cwd=folder)
+    return command
+
+
+class Job:
+    """job.yaml, applied in a namespace of its own."""
+
+    def __init__(self, client):
+        namespace = uuid.uuid4().hex
+        self._command = [*client, f"--namespace={namespace}", "--output=json"]
+        self.kubectl("create", "namespace", namespace)
+        self.kubectl("apply", "-f", MANIFESTS / "volume.yaml", "-f", MANIFESTS / "job.yaml")
+
+    def kubectl(self, *arguments, **options):
+        command = [*self._command, *arguments]
+        return json.loads(subprocess.check_output(command, text=True, timeout=120, **options))
+
+    def pods(self):
+        """Waits for a live pod of each index."""
+
+        def both():
+            found = self.kubectl("get", "pods", "--field-selector=status.phase=Pending")["items"]
+            return len(found) == 2 and found
+
+        return sorted(wait_for(both), key=lambda pod: pod["metadata"]["annotations"][INDEX])
+
+    def end(self, pod, code, evicted=False):
+        container = {"name": pod["spec"]["containers"][0]["name"]}
+        status = {
+            "phase": "Failed" if code else "Succeeded",
+            "containerStatuses": [{**container, "state": {"terminated": {"exitCode": code}}}],
+            "conditions": [{"type": "DisruptionTarget", "status": "True"}] if evicted else [],
+        }
+        patch = json.dumps({"status": status})
+        self.kubectl("patch", "pod", pod["metadata"]["name"], "--subresource=status", "-p", patch)
+
+    def status(self):
+        return self.kubectl("get", "job", "mnist")["status"]
+
+    def outcome(self, kind):
+        def found():
+            return [each for each in self.status().get("conditions", []) if each["type"] == kind]
+
+        return wait_for(found)[0]["reason"]
+
+
+@pytest.fixture
+def job(client):
+    return Job(client)
+
+
+def test_each_pod_finds_the_cluster_by_the_names_that_the_service_gives(job):
+    pods, service = job.pods(), job.kubectl("get", "service", "mnist")
+    assert service["spec"]["clusterIP"] == "None"
+    names = [f"{pod['spec']['hostname']}.{service['metadata']['name']}" for pod in pods]
+    for rank, pod in enumerate(pods):
+        assert pod["spec"]["subdomain"] == service["metadata"]["name"]
+        assert service["spec"]["selector"].items() <= pod["metadata"]["labels"].items()
+        job.kubectl("get", "pvc", pod["spec"]["volumes"][0]["persistentVolumeClaim"]["claimName"])
+        environ = {}
+        for variable in pod["spec"]["containers"][0]["env"]:
+            if "valueFrom" in variable:
+                assert INDEX in variable["valueFrom"]["fieldRef"]["fieldPath"]
+            environ[variable["name"]] = variable.get("value", pod["metadata"]["labels"][INDEX])
+        cluster = Cluster.from_env(environ)
+        assert [worker.split(":")[0] for worker in cluster.workers] == names
+        assert cluster.rank == rank
+
+
+@pytest.mark.parametrize("evicted, retries", [(True, 0), (False, 1)])
+def test_a_killed_pod_costs_a_retry_unless_it_was_evicted(job, evicted, retries):
+    first, second = job.pods()
+    job.end(first, 137, evicted)
+    job.end(second, 143)
+    for pod in job.pods():
+        job.end(pod, 0)
+    job.outcome("Complete")
+    assert job.status().get("failed", 0) == retries
+
+
+def test_a_bug_fails_the_job(job):
+    job.end(job.pods()[1], 1)
+    assert job.outcome("FailureTarget") == "PodFailurePolicy"
+
+
+def test_the_tfjob_has_a_valid_pod_that_runs_the_same_command(job):
+    tfjob = yaml.safe_load((MANIFESTS / "tfjob.yaml").read_text())
+    spec = tfjob["spec"]["tfReplicaSpecs"]["Worker"]["template"]["spec"]
+    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "tfjob"}, "spec": spec}
+    made = job.kubectl("create", "--dry-run=server", "-f", "-", input=json.dumps(pod))
+    ours, theirs = made["spec"]["containers"][0], job.pods()[0]["spec"]["containers"][0]
+    for field in ("image", "command", "args", "volumeMounts"):
+        assert ours[field] == theirs[field]
+    check = [sys.executable, *ours["command"][1:], *ours["args"], "--only_check_args"]
+    subprocess.run(check, cwd=ROOT, check=True, timeout=300)
