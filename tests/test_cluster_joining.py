@@ -132,3 +132,26 @@ def test_following_passes_over_damage_and_has_a_limit(script):
     """)
     run = testing.run(path, workers=1)
     assert_refused(run, "Passing over", "restored 1 10", "No new usable checkpoint")
+
+
+@pytest.mark.long
+def test_following_a_keras_fit(script):
+    path = script("""
+        import keras
+        def build(compiled, depth=1):
+            layers = [keras.layers.Dense(1) for _ in range(depth)]
+            model = keras.Sequential([keras.Input((1,)), *layers])
+            if compiled:
+                model.compile("adam", "mse", metrics=["mae"])
+            return model
+        x = np.arange(8, dtype="float32").reshape(8, 1)
+        data = tf.data.Dataset.from_tensor_slices((x, x)).batch(4)
+        trained = build(True, 2)
+        trained.fit(data, verbose=0, callbacks=[resilient.keras.PreemptionCheckpoint("run")])
+        for model in build(True, 2), build(False, 2), trained:
+            assert list(resilient.follow("run", {"model": model})) == [2]
+            assert np.array_equal(model(x), trained(x))
+        print("followed")
+        next(resilient.follow("run", {"model": build(False)}))
+    """)
+    assert_refused(testing.run(path, workers=1), "followed", "does not fit state")

@@ -1,6 +1,7 @@
 """`follow()`: an evaluator's view of a run. It only reads, and takes no part in agreement."""
 
 import os
+import re
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,12 +12,15 @@ from resilient.errors import CheckpointError, ConfigError, DamagedCheckpointErro
 from resilient.log import log
 from resilient.loop.options import is_number
 from resilient.runtime.state import State
+from resilient.runtime.walk import walk
 from resilient.store import directory as run_directory
 from resilient.store.arrays import Snapshot
 from resilient.store.directory import Checkpoint
 from resilient.store.load import read_arrays
 
 _POLL = 0.5
+# What Keras adds to a model in `compile` and its first step. An evaluator's may not have it yet.
+_OF_TRAINING = re.compile(r"/(optimizer|compile_metrics|compile_loss|loss_tracker)/")
 
 
 def follow(
@@ -33,10 +37,12 @@ def follow(
     """
     if not is_number(timeout, 1e-9):
         raise ConfigError(f"timeout must be seconds above 0, not {timeout!r}.")
-    return _follow(run_directory.resolve(directory), State(state), list(state), timeout)
+    return _follow(run_directory.resolve(directory), State(state), state, timeout)
 
 
-def _follow(directory: Path, state: State, keys: list[str], timeout: float) -> Iterator[int]:
+def _follow(
+    directory: Path, state: State, entries: Mapping[str, Any], timeout: float
+) -> Iterator[int]:
     last: Checkpoint | None = None
     unreadable: set[Checkpoint] = set()
     limit = time.monotonic() + timeout
@@ -46,7 +52,7 @@ def _follow(directory: Path, state: State, keys: list[str], timeout: float) -> I
             newer = [c for c in run_directory.checkpoints(directory) if not last or c > last]
             for checkpoint in newer:
                 try:
-                    snapshot = _read(checkpoint, keys)
+                    snapshot = _read(checkpoint, entries)
                 except (DamagedCheckpointError, FileNotFoundError) as error:  # or just pruned
                     if checkpoint not in unreadable:
                         log.warning("Passing over %s: %s", checkpoint.path, error)
@@ -76,8 +82,16 @@ def _has_finished(directory: Path) -> bool:
     return bool(events) and events[-1].get("reason") == "finished"
 
 
-def _read(checkpoint: Checkpoint, keys: list[str]) -> Snapshot:
+def _read(checkpoint: Checkpoint, entries: Mapping[str, Any]) -> Snapshot:
     manifest = checkpoint.manifest()
-    below = tuple(key + mark for key in keys for mark in "/@")
-    entries = [e for e in manifest.entries_of(0) if e.name in keys or e.name.startswith(below)]
-    return Snapshot(manifest.step, read_arrays(checkpoint.path, manifest, entries), manifest.notes)
+    found = walk(entries)
+    below = tuple(key + mark for key in entries for mark in "/@")
+    optimizers = tuple(f"{name}/" for name in found.optimizers)  # A restore builds these.
+
+    def wanted(name: str) -> bool:
+        if name in entries or name in found.variables or name.startswith(optimizers):
+            return True
+        return name.startswith(below) and not _OF_TRAINING.search(name)
+
+    chosen = [entry for entry in manifest.entries_of(0) if wanted(entry.name)]
+    return Snapshot(manifest.step, read_arrays(checkpoint.path, manifest, chosen), manifest.notes)
