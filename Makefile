@@ -9,7 +9,7 @@ TENSORFLOW ?= tensorflow
 # This machine may be a cloud's, and nothing here may ask its metadata server.
 export RESILIENT_CLOUD = none
 
-.PHONY: install demo test test-long test-clusters soak check wheel image sqsh
+.PHONY: install demo test test-long test-clusters soak bench check wheel image sqsh
 
 install: $(READY)
 
@@ -37,6 +37,9 @@ test-clusters: $(READY)
 # In a network namespace of its own, so that it can cut the network.
 soak: $(READY)
 	unshare --net --map-root-user $(BIN)/python tests/soak.py $(SOAK)
+
+bench: $(READY)
+	$(BIN)/python benchmarks/run.py $(BENCH)
 
 check: $(READY)
 	$(BIN)/ruff check .

@@ -6,8 +6,18 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
-from helpers import SCRIPTS, TOY, assert_codes, assert_refused, assert_same, events, folders
+from helpers import (
+    SCRIPTS,
+    TOY,
+    assert_codes,
+    assert_refused,
+    assert_same,
+    events,
+    folders,
+    wait_until,
+)
 
 import resilient
 from resilient import testing
@@ -20,7 +30,7 @@ def inside_namespaces(test):
     code = f"import test_namespaces; test_namespaces.{test.__name__}()"
     path = os.pathsep.join([str(SCRIPTS.parent), os.environ.get("PYTHONPATH", "")])
     command = ["unshare", "--net", "--mount", "--map-root-user", sys.executable, "-c", code]
-    subprocess.run(command, check=True, timeout=300, env={**os.environ, "PYTHONPATH": path})
+    subprocess.run(command, check=True, timeout=600, env={**os.environ, "PYTHONPATH": path})
 
 
 def shell(commands):
@@ -69,6 +79,55 @@ def network_cut():
     assert_same(run, "calm")
 
 
+def hosts_come_back():
+    shell("mount -t tmpfs none /run; ip link add hub type bridge; ip link set hub up")
+    for n in range(3):
+        shell(f"""
+            ip netns add host{n}; ip link add port{n} type veth peer name eth0 netns host{n}
+            ip link set port{n} master hub up; ip -n host{n} address add 10.77.0.{n + 1}/24 dev eth0
+            ip -n host{n} link set eth0 up; ip -n host{n} link set lo up
+        """)
+    launchers = {}
+
+    def start(n):
+        run = [sys.executable, "-m", "resilient", "run", "--hosts=10.77.0.[1-3]", f"--rank={n}"]
+        switches = '{"steps": 1000000, "pause": 0.05}'
+        launchers[n] = subprocess.Popen(["ip", "netns", "exec", f"host{n}", *run, TOY, switches])
+
+    def worker(n):
+        family = psutil.Process(launchers[n].pid).children(recursive=True)
+        return next(process for process in family if process.ppid() != launchers[n].pid)
+
+    def await_attempt(number):
+        wait_until(lambda: len(events("train")) == number)
+
+    try:
+        for n in (2, 0, 1):
+            start(n)
+        await_attempt(1)
+        worker(1).kill()
+        await_attempt(2)
+        # The old leader stays on its port while the others' new workers look for one.
+        worker(0).suspend()
+        await_attempt(3)
+        for n in (0, 2):
+            launchers[n].kill()
+            launchers[n].wait()
+        start(2)
+        start(0)
+        await_attempt(4)
+        for launcher in launchers.values():
+            launcher.terminate()
+        assert [launcher.wait(120) for launcher in launchers.values()] == [143] * 3
+    finally:
+        for launcher in launchers.values():
+            launcher.kill()
+    assert [event["workers"] for event in events("start")] == [3] * 4
+    shell("ip link set lo up")
+    steps = json.dumps({"steps": int(resilient.load("run")["data/position"])})
+    assert_same(testing.run(TOY, [steps], workers=3, directory="calm"), "calm")
+
+
 def full_disk():
     shell("ip link set lo up; mkdir run; mount -t tmpfs -o size=20m none run")
     args = [json.dumps({"ballast": 8, "save_every_steps": 4})]
@@ -81,6 +140,6 @@ def full_disk():
     assert_same(testing.run(TOY, args), "calm")
 
 
-@pytest.mark.parametrize("test", [network_cut, full_disk])
+@pytest.mark.parametrize("test", [network_cut, full_disk, hosts_come_back])
 def test_in_namespaces(test):
     inside_namespaces(test)

@@ -1,51 +1,66 @@
-"""usage: resilient run [--workers N] SCRIPT [ARGS]
+"""usage: resilient run [--workers N] [--cold] [--hosts LIST --rank R] SCRIPT [ARGS]
 
 Runs a Python script on N local workers, and restarts them when they are interrupted.
-SIGTERM is passed on. Ctrl-C saves and stops; a second one aborts.
+On several hosts, start it once on each: with --hosts, or under a scheduler.
+SIGTERM, SIGUSR1 and SIGUSR2 are passed on.
+Ctrl-C saves and stops; a second one aborts.
 """
 
 import contextlib
+import dataclasses
+import os
 import signal
 import sys
 
 from absl import flags
 
+from resilient.cluster import Cluster
+from resilient.launch.parent import NOTICES
+from resilient.launch.placement import Placement
 from resilient.launch.process import Message, Parent
 from resilient.launch.supervisor import Supervisor
+from resilient.launch.warm import Starter
+from resilient.launch.worker import Request
 
 
 def define(values: flags.FlagValues) -> None:
-    flags.DEFINE_integer("workers", 1, "Worker processes.", lower_bound=1, flag_values=values)
+    flags.DEFINE_integer("workers", 1, "Workers on this host.", lower_bound=1, flag_values=values)
+    flags.DEFINE_string("hosts", None, "All hosts, such as a,b or n[1-4].", flag_values=values)
+    flags.DEFINE_integer("rank", None, "This host's place in --hosts.", flag_values=values)
+    flags.DEFINE_bool("cold", False, "Import TensorFlow anew at each restart.", flag_values=values)
 
 
 def main(values: flags.FlagValues, argv: list[str]) -> int:
     if not argv:
         raise flags.Error("Name the script to run.")
-    launcher = _Launcher(argv, values.workers)
-    for number in (signal.SIGTERM, signal.SIGINT):
+    given = {"RESILIENT_HOSTS": values.hosts, "RANK": values.rank}
+    os.environ.update({name: str(value) for name, value in given.items() if value is not None})
+    launcher = _Launcher(argv, values.workers, cold=values.cold)
+    for number in (signal.SIGINT, *NOTICES):
         signal.signal(number, launcher.on_signal)
-    with contextlib.closing(launcher):
+    with contextlib.closing(launcher.starter):
         return launcher.run()
 
 
 class _Launcher(Supervisor):
-    _parent: Parent | None = None
+    def __init__(self, argv: list[str], workers: int, *, cold: bool) -> None:
+        super().__init__(argv, workers)
+        self.placement = Placement(workers, Cluster.from_env())
+        self.starter = Starter(workers, self.say, warm=not cold)
 
     def parent(self) -> Parent:
-        if not (self._parent and self._parent.alive):
-            self._parent = Parent()
-        return self._parent
+        return self.starter.parent()
+
+    def request(self, rank: int, plain: Request) -> Request:
+        return dataclasses.replace(plain, learn=self.starter.warm)
 
     def heard(self, rank: int, message: Message) -> None:
+        self.starter.heard(rank, message)
         if message["event"] == "line":
-            _print(f"[{rank}] {message['text']}", message["stream"])
+            _print(f"[{self.placement.ranks[rank]}] {message['text']}", message["stream"])
 
     def say(self, text: str) -> None:
         _print(f"[resilient] {text}", "stderr")
-
-    def close(self) -> None:
-        if self._parent:
-            self._parent.close()
 
 
 def _print(text: str, stream: str) -> None:

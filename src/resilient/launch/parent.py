@@ -1,21 +1,22 @@
-"""The process that workers are forked from: `python -m resilient.launch.parent FD [MODULE...]`.
+"""The process that workers are forked from: `python -m resilient.launch.parent FD`.
 
-It imports the modules once, so that its workers needn't. It outlives a launcher that is killed
+It imports heavy modules once, so that its workers needn't. It outlives a launcher that is killed
 just long enough to end every worker, with all that the worker started.
 """
 
 import contextlib
 import ctypes
 import gc
-import importlib
+import json
 import os
 import select
 import signal
 import socket
 import sys
 
-from resilient.launch import worker
+from resilient.launch import imports, worker
 
+NOTICES = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2
 _PR_SET_PDEATHSIG = 1
 
 
@@ -26,7 +27,8 @@ def serve(control: socket.socket) -> list[int] | None:
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake)
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    signal.signal(signal.SIGTERM, lambda *_: None)  # A scheduler may signal every process.
+    for number in NOTICES:  # A scheduler may signal every process.
+        signal.signal(number, lambda *_: None)
     me = os.getpid()
     while True:
         ready = select.select([control.fileno(), woken], [], [])[0]
@@ -35,22 +37,25 @@ def serve(control: socket.socket) -> list[int] | None:
             _reap(statuses)
         if control.fileno() not in ready:
             continue
-        message, descriptors, _, _ = socket.recv_fds(control, 1, 8)
+        try:
+            message, descriptors, _, _ = socket.recv_fds(control, 1, 8)
+        except ConnectionResetError:  # The launcher has gone, with our word to it unread.
+            message = b""
         if not message:
             for pid in statuses:
                 _kill_group(pid)
             return None
         status, *descriptors = descriptors
-        # Until the worker has its own handlers, a SIGTERM to it must not run ours.
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        # Until the worker has its own handlers, a signal to it must not run ours.
+        signal.pthread_sigmask(signal.SIG_BLOCK, NOTICES)
         pid = os.fork()
         if pid == 0:
             os.setsid()
             _die_with(me)
             signal.set_wakeup_fd(-1)
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+            for number in (signal.SIGCHLD, *NOTICES):
+                signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, NOTICES)
         if pid == 0:
             for descriptor in [control.detach(), woken, wake, status, *statuses.values()]:
                 os.close(descriptor)
@@ -90,10 +95,12 @@ def _die_with(parent: int) -> None:
 
 
 if __name__ == "__main__":
-    for module in sys.argv[2:]:
-        importlib.import_module(module)
+    launcher = socket.socket(fileno=int(sys.argv[1]))
+    with launcher.makefile("rb", buffering=0) as lines:
+        preloaded = imports.preload(json.loads(lines.readline()))
     gc.freeze()  # A collection in a worker would copy every page that these modules lie on.
-    request = serve(socket.socket(fileno=int(sys.argv[1])))
+    launcher.sendall(imports.why_forking_is_unsafe().encode() + b"\n")
+    request = serve(launcher)
     if request is None:
         os._exit(0)
-    worker.run(*request)
+    worker.run(preloaded, *request)

@@ -18,7 +18,7 @@ _CODE = types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type
 _keep_alive: list[types.ModuleType] = []
 
 
-def run(argv: list[str]) -> None:
+def run(argv: list[str], *, quick_exit: bool) -> None:
     """Unlike `runpy`, leaves `__main__` in place for threads and `atexit`."""
     path = os.path.abspath(argv[0])
     main = types.ModuleType("__main__")
@@ -31,7 +31,7 @@ def run(argv: list[str]) -> None:
     sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
     code = _execute(path, main)
     del main
-    if "tensorflow" in inherited:
+    if quick_exit and "tensorflow" in sys.modules:
         _exit_quickly(code, inherited)
     sys.exit(code)
 
@@ -70,11 +70,18 @@ def _exit_quickly(code: int, inherited: set[str]) -> None:
         for key in reversed(list(namespace)):
             if not key.startswith("__") and not issubclass(type(namespace.get(key)), _CODE):
                 namespace[key] = None
+    sys.unraisablehook = _report_unraisable
     gc.collect()
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
         _flush(stream)
     ctypes.CDLL(None).fflush(None)
     os._exit(code)
+
+
+def _report_unraisable(unraisable: Any) -> None:
+    # The collector may close the pipe of TensorFlow's thread pool before the pool writes to it.
+    if getattr(unraisable.object, "__qualname__", "") != "Pool.__del__":
+        sys.__unraisablehook__(unraisable)
 
 
 def _flush(file: Any) -> None:

@@ -43,7 +43,7 @@ class Keeper(Protocol):
     def restore(self) -> None: ...
 
     def at_boundary(self, step: int) -> bool:
-        """Tells whether to save here, which must be the same on all workers."""
+        """Tells whether to save here and wait for it, which must be the same on all workers."""
 
     def save(self, kind: str) -> None:
         """Begins a save, unless this boundary has one. Reports its end to `Engine.saved`."""
@@ -128,6 +128,8 @@ class Engine:
         every = self.options.save_every_steps
         if (every and step // every > before // every) or wanted:
             keeper.save(kind or "periodic")
+        if wanted:
+            keeper.wait()
         must_save = last
         while task := coordinator.next_task(must_save=must_save):
             must_save = False
@@ -233,7 +235,7 @@ class Engine:
             return
         alarm = self.alarm
         if private.comes_from_a_peer(error):
-            alarm.ended.wait(_ECHO_SECONDS)
+            alarm.await_cause(_ECHO_SECONDS)
         if private.is_connection_error(error):
             alarm.raise_for(PeerLostError(f"a collective failed: {error!s:.300}"))
         elif _is_departure(error):

@@ -45,3 +45,8 @@ def describe_defaults(environ: Mapping[str, str]) -> list[str]:
     """The names of the sources that every loop here has. Uses no network."""
     names = [number.name for number in signals.defaults(environ)]
     return names + [source.name for source in to_poll((), environ)]
+
+
+def outlasts_a_restart(source: str, *, here: bool) -> bool:
+    """Whether this host's workers would only get the same notice again."""
+    return source.endswith("time limit") or (here and source.startswith(("Google", "EC2", "Azure")))

@@ -1,5 +1,6 @@
 """The user's `state` as arrays, and back."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -74,7 +75,10 @@ class State:
                     f"The state of {name!r} can't be saved: {error}. It may hold numbers, strings, "
                     "bytes, None and NumPy arrays, in lists, tuples and dicts."
                 ) from error
-        return Snapshot(step, arrays, {"late": notes}, common)
+        trainable = frozenset(
+            n for n, v in found.variables.items() if v.value.trainable and not v.slot
+        )
+        return Snapshot(step, arrays, {"late": notes}, common, trainable)
 
     def streams(self) -> list[str]:
         return [name for name, stateful in self._find().objects.items() if stateful.position]
@@ -106,7 +110,9 @@ class State:
             if name in head_start:
                 stateful.set(head_start[name].value())
             stateful.set(arrays[name].value())
-        self._waiting = {name: arrays[name] for name in sorted(waiting)}
+        self._waiting = {
+            n: dataclasses.replace(arrays[n], data=arrays[n].data.copy()) for n in sorted(waiting)
+        }
         if waiting and not self._attachments:
             self._attachments = late.Attachments(found, self._restore_attached)
 

@@ -13,9 +13,13 @@ from resilient.errors import CheckpointError, DamagedCheckpointError
 
 FORMAT = 1
 FILE = "manifest.json"
-PART_NAME = re.compile(r"part-\d+")
-_BLOCK_NAME = re.compile(r"[a-z]+\d+")
+_PART_NAME = re.compile(r"part-\d+")
 _LARGEST_FILE = 1 << 30
+
+
+def block_file(part: str, block: str) -> str:
+    """Where a block's bytes are: it is a Zarr array of one chunk."""
+    return f"{part}/{block}/0"
 
 
 class Piece(NamedTuple):
@@ -57,6 +61,7 @@ class Manifest:
     files: dict[str, int]  # every file of every part, with its size
     notes: dict[str, Any] = field(default_factory=dict)  # what a resume needs besides arrays
     approximate: list[dict[str, Any]] = field(default_factory=list)  # stand-ins for lost values
+    assumed: list[str] = field(default_factory=list)  # lost values taken to equal a survivor's
 
     def entries_of(self, worker: int) -> list[Entry]:
         """The common arrays, with a worker's own in place of any of the same name."""
@@ -89,12 +94,13 @@ def read(folder: Path, name: str = FILE) -> Manifest:
         if path.stat().st_size > _LARGEST_FILE:
             raise ValueError("it is absurdly large")
         body = json.loads(path.read_bytes())
-        if body["format"] > FORMAT:
+        checksum = body.pop("checksum", None)
+        if body["format"] > FORMAT and not _version_has_flipped(body, checksum):
             raise CheckpointError(
                 f"{folder} has format version {body['format']}, and this release of resilient "
                 f"reads versions up to {FORMAT}. Upgrade resilient-training."
             )
-        if body.pop("checksum") != _checksum(body):
+        if checksum != _checksum(body):
             raise ValueError("its checksum is wrong")
         fields = {f.name: body[f.name] for f in dataclasses.fields(Manifest)}
         manifest = Manifest(**{**fields, "arrays": [Entry.from_json(e) for e in body["arrays"]]})
@@ -106,17 +112,22 @@ def read(folder: Path, name: str = FILE) -> Manifest:
     return manifest
 
 
+def _version_has_flipped(body: dict[str, Any], checksum: str) -> bool:
+    flips = (body["format"] ^ 1 << bit for bit in range(4))
+    return any(_checksum(body | {"format": v}) == checksum for v in flips if v <= FORMAT)
+
+
 def _check(manifest: Manifest) -> None:
     numbers = [manifest.step, manifest.workers - 1, *manifest.files.values()]
     for name in manifest.files:
         part, *rest = name.split("/")
-        if not PART_NAME.fullmatch(part) or not rest or {"", ".", ".."} & set(rest):
+        if not _PART_NAME.fullmatch(part) or not rest or {"", ".", ".."} & set(rest):
             raise ValueError(f"the file {name!r} is outside the checkpoint")
     for entry in manifest.arrays:
         numbers += entry.shape
         for piece in entry.pieces:
             numbers += [piece.offset, piece.size]
-            if not PART_NAME.fullmatch(piece.part) or not _BLOCK_NAME.fullmatch(piece.block):
+            if block_file(piece.part, piece.block) not in manifest.files:
                 raise ValueError(f"{entry.name} is outside the checkpoint")
     if not isinstance(manifest.notes, dict) or manifest.workers > 1 << 20:
         raise ValueError("a field is out of range")

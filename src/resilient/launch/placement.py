@@ -1,0 +1,59 @@
+"""The addresses of a launcher's workers, and of their peers."""
+
+import contextlib
+import json
+import os
+import socket
+from collections.abc import Iterator
+
+from resilient.cluster import Cluster
+
+_REJOIN_SECONDS = "3600"  # Replacing a machine takes longer than starting a job.
+
+
+class Placement:
+    def __init__(self, workers: int, launchers: Cluster | None = None) -> None:
+        """Each entry of `launchers` is a launcher with `workers` workers."""
+        self._launchers = launchers = launchers or Cluster()
+        self.several_hosts = len(launchers.workers) > 1
+        self.ranks = range(launchers.rank * workers, (launchers.rank + 1) * workers)
+
+    @contextlib.contextmanager
+    def configs(self) -> Iterator[list[dict[str, str]]]:
+        """For one attempt: what to add to each worker's environment."""
+        if self._launchers._evaluator:
+            yield [{} for _ in self.ranks]
+        elif self.several_hosts:
+            patience = {
+                "RESILIENT_JOIN_TIMEOUT": os.environ.get("RESILIENT_JOIN_TIMEOUT", _REJOIN_SECONDS)
+            }
+            yield [config | patience for config in self._describe(list(self._spread()))]
+        else:
+            with _reserved_ports(len(self.ranks)) as ports:
+                yield self._describe([f"127.0.0.1:{port}" for port in ports])
+
+    def _spread(self) -> Iterator[str]:
+        """Launchers' ports count up by one, so each moves past the workers before it."""
+        count = len(self.ranks)
+        for number, address in enumerate(self._launchers.workers):
+            host, port = address.rsplit(":", 1)
+            first = int(port) + number * (count - 1)
+            yield from (f"{host}:{first + index}" for index in range(count))
+
+    def _describe(self, addresses: list[str]) -> list[dict[str, str]]:
+        tasks = ({"type": "worker", "index": rank} for rank in self.ranks)
+        configs = ({"cluster": {"worker": addresses}, "task": task} for task in tasks)
+        return [{"TF_CONFIG": json.dumps(config)} for config in configs]
+
+
+@contextlib.contextmanager
+def _reserved_ports(count: int) -> Iterator[list[int]]:
+    """Free ports, bound but not listening: a worker can take one, and nothing else is given it."""
+    with contextlib.ExitStack() as stack:
+        ports = []
+        for _ in range(count):
+            reservation = stack.enter_context(socket.socket())
+            reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            reservation.bind(("", 0))
+            ports.append(reservation.getsockname()[1])
+        yield ports
