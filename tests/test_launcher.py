@@ -1,5 +1,6 @@
 """`resilient run`, as a real command."""
 
+import json
 import os
 import signal
 import subprocess
@@ -65,6 +66,38 @@ def test_gives_up_after_three_restarts_without_progress(end):
     result = run(f"print('started')\n{end}", workers=1)
     assert (result.returncode, result.stdout.count("started")) == (1, 4)
     assert "Giving up" in result.stderr
+
+
+def test_several_workers_on_one_of_several_hosts():
+    Path("script.py").write_text("import os; print(os.environ['TF_CONFIG'])")
+    command = [*RUN, "--workers=2", "--hosts=a,b", "--rank=1", "script.py"]
+    lines = sorted(subprocess.check_output(command, text=True, timeout=60).splitlines())
+    cluster = {"worker": ["a:21000", "a:21001", "b:21002", "b:21003"]}
+    assert [(line[:3], json.loads(line[3:])) for line in lines] == [
+        (f"[{rank}]", {"cluster": cluster, "task": {"type": "worker", "index": rank}})
+        for rank in (2, 3)
+    ]
+
+
+@pytest.mark.parametrize(
+    "source, starts", [("the time limit", 1), ("EC2 spot interruption", 1), ("SIGTERM", 4)]
+)
+def test_a_notice_that_would_come_again_is_not_restarted(source, starts):
+    notice = {"event": "notice", "source": source, "worker": 0}
+    body = f"from resilient import hooks\nhooks.observer.recorded({notice})\nprint('up')\nexit(143)"
+    result = run(body, workers=1)
+    assert (result.returncode, result.stdout.count("up")) == (143 if starts == 1 else 1, starts)
+
+
+def test_sigusr1_is_passed_on(launch):
+    Path("script.py").write_text(
+        "import signal, sys, time\nsignal.signal(signal.SIGUSR1, lambda *_: sys.exit(0))\n"
+        "print('ready')\ntime.sleep(600)"
+    )
+    launcher = launch("script.py")
+    wait_until(lambda: Path("output").read_text().count("ready") == 2)
+    launcher.send_signal(signal.SIGUSR1)
+    assert launcher.wait(60) == 0
 
 
 def test_a_real_error_is_not_restarted():

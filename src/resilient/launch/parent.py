@@ -16,6 +16,7 @@ import sys
 
 from resilient.launch import imports, worker
 
+NOTICES = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2
 _PR_SET_PDEATHSIG = 1
 
 
@@ -26,7 +27,8 @@ def serve(control: socket.socket) -> list[int] | None:
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake)
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    signal.signal(signal.SIGTERM, lambda *_: None)  # A scheduler may signal every process.
+    for number in NOTICES:  # A scheduler may signal every process.
+        signal.signal(number, lambda *_: None)
     me = os.getpid()
     while True:
         ready = select.select([control.fileno(), woken], [], [])[0]
@@ -44,16 +46,16 @@ def serve(control: socket.socket) -> list[int] | None:
                 _kill_group(pid)
             return None
         status, *descriptors = descriptors
-        # Until the worker has its own handlers, a SIGTERM to it must not run ours.
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        # Until the worker has its own handlers, a signal to it must not run ours.
+        signal.pthread_sigmask(signal.SIG_BLOCK, NOTICES)
         pid = os.fork()
         if pid == 0:
             os.setsid()
             _die_with(me)
             signal.set_wakeup_fd(-1)
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+            for number in (signal.SIGCHLD, *NOTICES):
+                signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, NOTICES)
         if pid == 0:
             for descriptor in [control.detach(), woken, wake, status, *statuses.values()]:
                 os.close(descriptor)

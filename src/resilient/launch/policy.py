@@ -22,6 +22,8 @@ class Tally:
     codes: dict[int, int] = field(default_factory=dict)  # in the order in which they ended
     restart_code: int = RESTART_CODE
     progress: bool = False
+    restored: int = 0
+    saved: int = 0
     _in_loop: set[int] = field(default_factory=set)
     _restored: dict[int, int] = field(default_factory=dict)
     _left_loop: set[int] = field(default_factory=set)
@@ -33,9 +35,10 @@ class Tally:
                 self._left_loop.discard(rank)
                 self._restored[rank] = 0
             case "restore":
-                self._restored[rank] = message["step"]
+                self._restored[rank] = self.restored = message["step"]
             case "save":
                 self.progress |= message["step"] > self._restored.get(rank, 0)
+                self.saved = message["step"]
             case "exit":
                 self._left_loop.add(rank)
                 if message["reason"] in ("preempted", "lost"):

@@ -1,21 +1,23 @@
 """Runs a script on local workers until it has finished, failed or been stopped."""
 
 import contextlib
-import json
+import functools
 import os
 import queue
 import signal
-import socket
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from resilient.errors import ConfigError
+from resilient.launch.placement import Placement
 from resilient.launch.policy import FRUITLESS_RESTARTS, Outcome, Tally
 from resilient.launch.process import Message, Parent, Worker
 from resilient.launch.worker import Request
+from resilient.notices.sources import outlasts_a_restart
 
 _POLL_SECONDS = 0.05
+_FROZEN_SECONDS = 10.0
 _INTERRUPTED_CODE = 130
 
 
@@ -28,11 +30,13 @@ class Supervisor:
         if not Path(argv[0]).is_file():
             raise ConfigError(f"There is no script at {argv[0]}. Give the path of a Python file.")
         self.size = workers
+        self.placement = Placement(workers)
         self.workers: list[Worker] = []
         self._argv = list(argv)
         self._env = {**os.environ, **(env or {})}
         self._inbox: queue.SimpleQueue[tuple[int, Message]] = queue.SimpleQueue()
         self._signals: list[int] = []
+        self._stopping = False
 
     def parent(self) -> Parent:
         raise NotImplementedError
@@ -50,12 +54,12 @@ class Supervisor:
         pass
 
     def on_signal(self, number: int, *_: object) -> None:
-        """A handler for the launcher's own SIGTERM and SIGINT."""
+        """A handler for the launcher's own signals."""
         self._inbox.put((-1, {"event": "signal", "number": number}))
 
     def run(self) -> int:
         """Gives the exit code."""
-        fruitless = 0
+        fruitless = furthest = 0
         while True:
             tally = self.attempt()
             if tally.outcome is Outcome.FINISHED:
@@ -65,9 +69,11 @@ class Supervisor:
             if tally.error:
                 self.say("Worker {} failed with code {}; not restarting.".format(*tally.error))
                 return tally.error[1]
-            if self._signals:
+            if self._stopping:
                 return tally.restart_code
-            fruitless = 0 if tally.progress else fruitless + 1
+            # Another host may have made the save, which then shows only in the next restore.
+            fruitless = 0 if tally.progress or tally.restored > furthest else fruitless + 1
+            furthest = max(furthest, tally.restored, tally.saved)
             if fruitless > FRUITLESS_RESTARTS:
                 self.say(f"Giving up: {FRUITLESS_RESTARTS} restarts in a row saved no new step.")
                 return 1
@@ -78,11 +84,13 @@ class Supervisor:
         """Starts every worker once, and waits for all to end."""
         tally = Tally()
         self.workers = []
-        with _reserved_ports(self.size) as ports:
+        with self.placement.configs() as configs:
             try:
                 parent = self.parent()
-                for rank in range(self.size):
-                    self.workers.append(self._start(parent, rank, ports))
+                for rank, config in enumerate(configs):
+                    request = Request(self._argv, self._env | config, os.getcwd())
+                    post = functools.partial(self._post, rank)
+                    self.workers.append(Worker(parent, self.request(rank, request), post))
                 self._watch(tally)
             finally:
                 for worker in self.workers:
@@ -90,16 +98,12 @@ class Supervisor:
                     worker.close()
         return tally
 
-    def _start(self, parent: Parent, rank: int, ports: list[int]) -> Worker:
-        config = {
-            "cluster": {"worker": [f"127.0.0.1:{port}" for port in ports]},
-            "task": {"type": "worker", "index": rank},
-        }
-        request = Request(self._argv, {**self._env, "TF_CONFIG": json.dumps(config)}, os.getcwd())
-        return Worker(parent, self.request(rank, request), lambda m: self._inbox.put((rank, m)))
+    def _post(self, rank: int, message: Message) -> None:
+        self._inbox.put((rank, message))
 
     def _watch(self, tally: Tally) -> None:
         since = 0.0  # when the last worker ended
+        thawed = dict.fromkeys(self.workers, time.monotonic())
         while len(tally.codes) < self.size:
             self.poll()
             with contextlib.suppress(queue.Empty):
@@ -111,13 +115,32 @@ class Supervisor:
                 self.heard(rank, message)
                 if message["event"] == "ended":
                     since = time.monotonic()
+                elif message["event"] == "notice":
+                    self._note_notice(message["source"], message["worker"])
+            if self.placement.several_hosts:
+                self._end_frozen(thawed)
             if tally.outcome is not Outcome.FINISHED:
                 for rank, worker in enumerate(self.workers):
                     if worker.frozen or time.monotonic() - since > tally.patience(rank):
                         worker.send_signal(signal.SIGKILL)
 
+    def _end_frozen(self, thawed: dict[Worker, float]) -> None:
+        """Other hosts give up on a frozen worker and wait for a new one, unknown to us."""
+        now = time.monotonic()
+        for worker in self.workers:
+            if not worker.frozen:
+                thawed[worker] = now
+            elif now - thawed[worker] > _FROZEN_SECONDS:
+                worker.send_signal(signal.SIGKILL)
+
+    def _note_notice(self, source: str, worker: int) -> None:
+        ours = source in (signal.Signals(number).name for number in self._signals)
+        self._stopping |= ours or outlasts_a_restart(source, here=worker in self.placement.ranks)
+
     def _pass_on(self, number: int) -> None:
-        send: int = signal.SIGTERM
+        send = signal.SIGTERM if number == signal.SIGINT else number
+        # The script may have a use of its own for the other signals.
+        self._stopping |= send == signal.SIGTERM
         if number == signal.SIGINT and number in self._signals:
             self.say("Aborting.")
             send = signal.SIGKILL
@@ -132,16 +155,3 @@ class Supervisor:
 
 def _describe(code: int) -> str:
     return f"code {code}" if code >= 0 else signal.strsignal(-code) or f"signal {-code}"
-
-
-@contextlib.contextmanager
-def _reserved_ports(count: int) -> Iterator[list[int]]:
-    """Free ports, bound but not listening: a worker can take one, and nothing else is given it."""
-    with contextlib.ExitStack() as stack:
-        ports = []
-        for _ in range(count):
-            reservation = stack.enter_context(socket.socket())
-            reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            reservation.bind(("", 0))
-            ports.append(reservation.getsockname()[1])
-        yield ports

@@ -18,7 +18,7 @@ from resilient.loop.coordinator import Coordinator
 from resilient.loop.group import WAIT_SECONDS, Abandoned, Group, LocalService, Service
 from resilient.loop.options import Options
 from resilient.loop.watchdog import Watchdog, all_stacks
-from resilient.notices import signals
+from resilient.notices import signals, sources
 from resilient.protocol.agreement import Task
 from resilient.protocol.countdown import Countdown
 from resilient.runtime import private
@@ -74,7 +74,8 @@ class Engine:
     def open(self, keeper: Keeper) -> None:
         """Takes the run directory and restores the newest checkpoint."""
         self._keeper = keeper
-        if not signals.watch() and not signals.is_watching():
+        chosen = sources.chosen_signals(self.options.notices)
+        if not signals.watch(chosen) and not signals.is_watching(chosen):
             signals.warn_unwatched()
         self.alarm.start()
         with self.guard():
@@ -252,9 +253,9 @@ class Engine:
         if not (isinstance(error, _BROKEN_PIPES) or self._watchdog.a_child_has_ended()):
             return False
         limit = time.monotonic() + _SIGNAL_SECONDS
-        while not self.coordinator.noticed and time.monotonic() < limit:
+        while not self.coordinator.signalled and time.monotonic() < limit:
             time.sleep(0.01)
-        return self.coordinator.noticed
+        return self.coordinator.signalled
 
     def _stop(self) -> NoReturn:
         code = self.options.exit_code
@@ -324,7 +325,13 @@ def _is_departure(error: BaseException) -> bool:
 def _service() -> Service:
     if service := private.CoordinationService.find():
         return service
-    if len(Cluster.from_env().workers) > 1:
+    cluster = Cluster.from_env()
+    if cluster._evaluator:
+        raise ConfigError(
+            f"{cluster._source} makes this process an evaluator, which must not train or save. "
+            "Read the run's checkpoints with `for step in resilient.follow(directory, state):`."
+        )
+    if len(cluster.workers) > 1:
         raise ConfigError(
             "The environment describes several workers, but they are not connected. Call "
             "resilient.init() first, and build the model in its strategy's scope."
