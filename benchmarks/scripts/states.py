@@ -122,14 +122,15 @@ def stalls():
     )
     checkpoint.sync()
     clean()
-    with loop(rescue=False) as running:
-        for step in running.steps(3):
+    with loop() as running:
+        for step in running.steps(7):
             update()
-            if step == 1:
-                await_save(1)
+            if step == 3:
+                time.sleep(0.2)  # for the workers to agree on how often to refresh the held copy
+            elif step == 5:
                 running.save()
                 start = time.perf_counter()
-            elif step == 2:
+            elif step == 6:
                 samples["ours"].append(time.perf_counter() - start - usual)
 
 

@@ -14,6 +14,10 @@ from resilient.store.arrays import Snapshot
 from resilient.store.attempt import Attempt
 from resilient.store.manifest import Entry, Manifest
 
+_TRUSTED_BYTES = (
+    1 << 14
+)  # Smaller arrays cost little to check first, and are the likeliest to drift.
+
 
 def save(
     group: Group, attempt: Attempt, snapshot: Snapshot, kind: str, drifting: set[str]
@@ -24,7 +28,7 @@ def save(
     be worked out during the write. If one turns out to differ, the save is done again.
     """
     hooks.observer.reached("save", snapshot.step)
-    trusted = {n for n, a in snapshot.arrays.items() if a.data.size >= layout.SMALL} - drifting
+    trusted = {n for n, a in snapshot.arrays.items() if a.data.size >= _TRUSTED_BYTES} - drifting
     own = _save(group, attempt, snapshot, kind, trusted, drifting)
     if own is None:
         own = _save(group, attempt, snapshot, kind, set(), drifting)

@@ -1,5 +1,6 @@
 """Every use of TensorFlow's private API."""
 
+import collections
 import contextlib
 import re
 from collections.abc import Callable
@@ -7,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import context
+from tensorflow.python.eager import context, execute
 from tensorflow.python.ops import gen_resource_variable_ops as variable_ops
 from tensorflow.python.trackable.autotrackable import AutoTrackable
 from tensorflow.python.trackable.base import Trackable
@@ -110,18 +111,32 @@ def local_spec(spec: Any) -> Any:
     return tf.nest.map_structure(local, spec)
 
 
-def read(variable: tf.Variable) -> np.ndarray:
-    """A variable's value in host memory.
+def read(variables: list[tf.Variable]) -> list[np.ndarray]:
+    """The variables' values in host memory, with one op for each device.
 
-    On the CPU nothing is copied now: the variable copies itself at its next update.
+    On the CPU nothing is copied now: a variable copies itself at its next update.
     """
-    tensor = variable_ops.read_variable_op(variable.handle, variable.dtype)
-    return np.asarray(tensor._numpy())
+    handles = [variable.handle for variable in variables]
+    by_device = collections.defaultdict(list)
+    for index, handle in enumerate(handles):
+        by_device[handle.device].append(index)
+    values: dict[int, np.ndarray] = {}
+    for indices in by_device.values():
+        dtypes = [variables[index].dtype.as_datatype_enum for index in indices]
+        inputs, attributes = (
+            [handles[index] for index in indices],
+            ("N", len(indices), "dtypes", dtypes),
+        )
+        tensors = execute.execute(
+            b"_ReadVariablesOp", len(indices), inputs, attributes, context.context()
+        )
+        values.update((i, np.asarray(t._numpy())) for i, t in zip(indices, tensors, strict=True))
+    return [values[index] for index in range(len(variables))]
 
 
 def assign(variable: tf.Variable, value: np.ndarray) -> None:
     """Sets one device's variable, with none of a strategy's rules, even during a trace."""
-    with tf.init_scope():
+    with contextlib.nullcontext() if tf.executing_eagerly() else tf.init_scope():
         tensor = tf.convert_to_tensor(value, variable.dtype)
         variable_ops.assign_variable_op(variable.handle, tensor)
 

@@ -54,14 +54,17 @@ class State:
         notes = late.describe(found, self._initial)
         notes["attached"] += self._waiting
         arrays = dict(self._waiting)
+        wanted = []
         for name, variable in found.variables.items():
             role = _role(variable)
             copies = _copies(variable.value)
             # Updates keep a worker's copies of these equal. Others, like batch statistics, drift.
             if role is Role.TRAINABLE or (variable.slot and role is Role.MIRRORED):
                 copies = copies[:1]
-            for index, copy in enumerate(copies):
-                arrays[_copy_name(name, index)] = Array.of(private.read(copy), role)
+            wanted += [(_copy_name(name, index), role, copy) for index, copy in enumerate(copies)]
+        values = private.read([copy for *_, copy in wanted])
+        for (name, role, _), value in zip(wanted, values, strict=True):
+            arrays[name] = Array.of(value, role)
         common = {n: Array.of_object(s.position()) for n, s in found.objects.items() if s.position}
         for name, stateful in found.objects.items():
             if light and name in common:

@@ -38,7 +38,7 @@ class Array:
         if value.dtype.kind in "OSU":
             return dataclasses.replace(cls.of_object(value, role), shape=value.shape)
         flat = np.ascontiguousarray(value).reshape(-1)
-        return cls(value.dtype.name, value.shape, flat.view(np.uint8), role)
+        return cls(_name_of(value.dtype), value.shape, flat.view(np.uint8), role)
 
     @classmethod
     def of_object(cls, value: Any, role: Role = Role.LOCAL) -> "Array":
@@ -73,6 +73,11 @@ class Snapshot:
     @property
     def size(self) -> int:
         return sum(array.data.size for array in self.arrays.values())
+
+
+@functools.cache
+def _name_of(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # NumPy works it out anew each time.
 
 
 def pack(value: Any) -> bytes:

@@ -10,7 +10,7 @@ from resilient.store.manifest import Entry, Piece
 
 # Orbax spends about a millisecond on each array, so small ones are copied together. A copy of a
 # large one costs more than that.
-SMALL = 1 << 20
+_SMALL = 1 << 20
 _LARGEST_BLOCK = 1 << 30
 _PACKED_BLOCK = 8 << 20
 _ALIGNMENT = 64  # so that an array can be read where it lies
@@ -83,7 +83,7 @@ class _Builder:
         self._share.placed.append((name, array, pieces, worker))
 
     def _place(self, data: np.ndarray) -> Piece:
-        if data.size >= SMALL:
+        if data.size >= _SMALL:
             block = f"large{len(self._share.blocks)}"
             self._share.blocks[block] = data
             return Piece(self._share.part, block, 0, data.size)

@@ -80,11 +80,16 @@ class Manifest:
 
     def encode(self) -> bytes:
         body = {"format": FORMAT, **vars(self), "arrays": [vars(entry) for entry in self.arrays]}
-        return json.dumps({**body, "checksum": _checksum(body)}, separators=(",", ":")).encode()
+        text = _compact(body)
+        return b'%s,"checksum":"%s"}' % (text[:-1], xxhash.xxh3_64_hexdigest(text).encode())
 
 
 def _checksum(body: dict[str, Any]) -> str:
-    return xxhash.xxh3_64_hexdigest(json.dumps(body, separators=(",", ":")).encode())
+    return xxhash.xxh3_64_hexdigest(_compact(body))
+
+
+def _compact(body: dict[str, Any]) -> bytes:
+    return json.dumps(body, separators=(",", ":")).encode()
 
 
 def read(folder: Path, name: str = FILE) -> Manifest:
