@@ -9,7 +9,7 @@ TENSORFLOW ?= tensorflow
 # This machine may be a cloud's, and nothing here may ask its metadata server.
 export RESILIENT_CLOUD = none
 
-.PHONY: install demo test test-long test-clusters soak bench check wheel image sqsh
+.PHONY: install demo test test-long test-clusters test-wheel soak bench check wheel image sqsh
 
 install: $(READY)
 
@@ -22,7 +22,7 @@ $(READY): requirements-dev.txt pyproject.toml
 	touch $@
 
 demo: $(READY)
-	$(BIN)/python examples/mnist/demo.py
+	$(BIN)/resilient drill --workers 2 --faults term --count 3 --keep runs examples/mnist/train.py
 
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not long and not clusters"
@@ -49,6 +49,9 @@ check: $(READY)
 
 wheel: $(READY)
 	$(BIN)/python -m build --wheel
+
+test-wheel: wheel
+	PYTHON=$(PYTHON) tests/wheel.sh
 
 # The shell reads these, so that their values stay text.
 image sqsh: export IMAGE := $(IMAGE)

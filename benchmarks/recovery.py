@@ -99,7 +99,7 @@ def trial(side, signals):
         rows = steps(folder)
     pids, numbers, times = rows.T
     starts = np.flatnonzero(np.diff(pids)) + 1
-    gaps = np.diff(times)[np.diff(pids) == 0]
+    gaps = np.diff(times)[(np.diff(pids) == 0) & (times[1:] > sent[0])]
     usual = gaps[gaps < 3 * np.median(gaps)].mean()
     gained = numbers.max() - numbers[times < sent[0]].max()
     result = {"useful": gained * usual / (times[-1] - sent[0])}

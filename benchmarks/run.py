@@ -52,7 +52,7 @@ def groups(rounds):
             for side, measure in [("ours", "memory"), ("tensorflow", "memory of tensorflow")]
         },
         "steps": lambda: {
-            f"{adapter} {ms}": script("steps.py", adapter, ms, rounds + 2, workers=2)
+            f"{adapter} {ms}": script("steps.py", adapter, ms, 3 * rounds, workers=2)
             for adapter in ("loop", "keras")
             for ms in (25, 2)
         },

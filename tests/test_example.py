@@ -19,9 +19,11 @@ EXAMPLE = ROOT / "examples" / "mnist"
 
 @pytest.mark.long
 def test_the_demo():
-    output = subprocess.check_output([sys.executable, EXAMPLE / "demo.py"], text=True, timeout=600)
+    [recipe] = re.findall(r"demo:.*\n\t\$\(BIN\)/(.*) examples", (ROOT / "Makefile").read_text())
+    command = [sys.executable, "-m", *recipe.split(), EXAMPLE / "train.py"]
+    output = subprocess.check_output(command, text=True, timeout=600)
     assert float(re.search(r"test accuracy: ([\d.]+)%", output)[1]) >= 95
-    assert "steps lost: 0" in output and "bit for bit: yes" in output
+    assert "restarts: 3; steps lost: 0" in output and "PASSED" in output and "bit for bit" in output
 
 
 def test_a_folder_of_idx_files():

@@ -10,10 +10,12 @@ import numpy as np
 import tensorflow as tf
 
 import resilient
+from resilient import hooks
 
+hooks.observer = hooks.Observer()  # The harness would be told of every step, on the same cores.
 adapter, target, rounds = sys.argv[1], float(sys.argv[2]) / 1000, int(sys.argv[3])
 strategy = resilient.init()
-SKIPPED = 30  # steps in which a new run makes its first save and finds its pace
+SKIPPED = 12  # steps in which a new run makes its first save and finds its pace
 width = 256 if target > 0.01 else 4
 with strategy.scope():
     layers = [keras.layers.Dense(width, activation="relu") for _ in range(3 if width > 4 else 0)]
@@ -65,7 +67,7 @@ def agreed(number):
 rows = 512 if width > 4 else 2
 for _ in range(3 if width > 4 else 0):
     rows = agreed(rows * target / block(rows, 16, False)) // 2 * 2 + 2
-steps = SKIPPED + agreed(1.5 / block(rows, 40, False))
+steps = SKIPPED + agreed(0.7 / block(rows, 40, False))
 samples = {"bare": [], "ours": []}
 for number in range(rounds):
     for side in sorted(samples, reverse=number % 2):

@@ -23,6 +23,11 @@ PHASES = (
 class Observer:
     """Does nothing. A launcher puts a subclass in `observer` before the script starts."""
 
+    traces = False  # whether it wants to `see` the state
+
+    def see(self, directory: Path, snapshot: Any, *, last: bool) -> None:
+        """The state at a boundary."""
+
     def reached(self, phase: str, step: int | None = None) -> None:
         """The worker is at one of `PHASES`."""
 

@@ -10,6 +10,9 @@ from resilient.errors import ResilientError
 
 _COMMANDS = {
     "run": "Run a script on several workers, and restart them when they are interrupted",
+    "drill": "Check that a script resumes exactly, by interrupting it",
+    "status": "Show a run's attempts and checkpoints",
+    "report": "Write an HTML page on a run",
     "doctor": "Show what init() would do here, and check the peers and the run directory",
 }
 

@@ -10,10 +10,10 @@ import contextlib
 import dataclasses
 import os
 import signal
-import sys
 
 from absl import flags
 
+from resilient.cli.display import Display
 from resilient.cluster import Cluster
 from resilient.launch.parent import NOTICES
 from resilient.launch.placement import Placement
@@ -38,7 +38,7 @@ def main(values: flags.FlagValues, argv: list[str]) -> int:
     launcher = _Launcher(argv, values.workers, cold=values.cold)
     for number in (signal.SIGINT, *NOTICES):
         signal.signal(number, launcher.on_signal)
-    with contextlib.closing(launcher.starter):
+    with contextlib.closing(launcher.display), contextlib.closing(launcher.starter):
         return launcher.run()
 
 
@@ -46,6 +46,7 @@ class _Launcher(Supervisor):
     def __init__(self, argv: list[str], workers: int, *, cold: bool) -> None:
         super().__init__(argv, workers)
         self.placement = Placement(workers, Cluster.from_env())
+        self.display = Display()
         self.starter = Starter(workers, self.say, warm=not cold)
 
     def parent(self) -> Parent:
@@ -57,12 +58,10 @@ class _Launcher(Supervisor):
     def heard(self, rank: int, message: Message) -> None:
         self.starter.heard(rank, message)
         if message["event"] == "line":
-            _print(f"[{self.placement.ranks[rank]}] {message['text']}", message["stream"])
+            name, stream, text = self.placement.ranks[rank], message["stream"], message["text"]
+            self.display.worker_line(name, stream, text, first=rank == 0)
+        elif rank == 0:
+            self.display.follow(message)
 
     def say(self, text: str) -> None:
-        _print(f"[resilient] {text}", "stderr")
-
-
-def _print(text: str, stream: str) -> None:
-    with contextlib.suppress(OSError):  # Ctrl-C also ends a `tee` that we write to.
-        print(text, file=getattr(sys, stream), flush=True)
+        self.display.line(f"[resilient] {text}")

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
+from resilient import hooks
 from resilient.compat import _seeds
 from resilient.compat._config import TerminationConfig, options_for
 from resilient.compat._files import Files
@@ -35,6 +36,11 @@ class PreemptionCheckpointHandler:
         checkpoint_dir: str | os.PathLike[str] | None = None,
         termination_config: TerminationConfig | None = None,
     ) -> None:
+        if hooks.observer.traces:
+            raise ConfigError(
+                "A drill can't keep this handler away from your checkpoints. It works with "
+                "resilient.Loop and resilient.keras.PreemptionCheckpoint."
+            )
         jobs = cluster_resolver.cluster_spec().as_dict() if cluster_resolver else {}
         if "ps" in jobs:
             raise NotImplementedError(

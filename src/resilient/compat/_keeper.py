@@ -27,7 +27,7 @@ class FileKeeper:
     def restore(self) -> None:
         """The handler does that, once, however many engines it goes through."""
 
-    def at_boundary(self, step: int) -> bool:
+    def at_boundary(self, step: int, *, last: bool) -> bool:
         self.step, self._saved = step, False
         return False
 

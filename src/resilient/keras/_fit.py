@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from resilient import hooks
 from resilient.errors import CheckpointError, ConfigError
 from resilient.keras._checks import Checks, warn_of_monitors
 from resilient.keras._others import Others
@@ -122,6 +123,9 @@ class Fit:
             self._engine.open(self._keeper)
             self._step = self._keeper.step
             self._take_over_steps()
+            length = self._callbacks.params.get("steps")
+            goal = length and length * (fit.epochs - fit.initial_epoch)
+            hooks.observer.recorded({"event": "goal", "steps": goal})
             if self._keeper.restored is None:
                 self._engine.boundary(0)
             else:

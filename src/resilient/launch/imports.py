@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from resilient.errors import RESTART_CODE
+from resilient.launch import script
 
 Changes = Mapping[str, str | None]
 Imports = Sequence[tuple[str, Changes]]
@@ -93,7 +94,8 @@ class Watch:
         changes, before = self._changes(), dict(os.environ)
         builtins.__import__ = self._import  # What the library imports is its own affair.
         try:
-            imported = self._import(*arguments)
+            with script.importing_library():
+                imported = self._import(*arguments)
         finally:
             if builtins.__import__ is self._import:
                 builtins.__import__ = self

@@ -10,12 +10,28 @@ import os
 import sys
 import threading
 import types
+import weakref
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 _FILE = io.IOBase.__base__ or io.IOBase  # the C class: the abstract one is slow to test for
 _CODE = types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type
+_frozen_files: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _keep_alive: list[types.ModuleType] = []
+
+
+@contextlib.contextmanager
+def importing_library() -> Iterator[None]:
+    """Hides the library's million objects from the collector, which makes the exit quick."""
+    _frozen_files.update(_files())
+    yield
+    gc.freeze()
+
+
+def _files() -> list[Any]:
+    """The file objects that aren't frozen."""
+    return [each for each in gc.get_objects() if issubclass(type(each), _FILE)]
 
 
 def run(argv: list[str], *, quick_exit: bool) -> None:
@@ -56,9 +72,8 @@ def _exit_quickly(code: int, inherited: set[str]) -> None:
     """Python's own exit, but for taking TensorFlow's modules apart, which costs a second."""
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
-    # Files first, or the collector might close one before the buffer that wraps it. The parent's
-    # objects are frozen, so the list is short.
-    for file in [each for each in gc.get_objects() if issubclass(type(each), _FILE)]:
+    # Files first, or the collector might close one before the buffer that wraps it.
+    for file in [*_frozen_files, *_files()]:
         _flush(file)
     # Names go as they do at Python's own exit, so that destructors close what the script left open.
     # Libraries keep theirs, which those destructors need.

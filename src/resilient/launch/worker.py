@@ -15,6 +15,7 @@ from typing import Any
 
 from resilient import hooks
 from resilient.launch import imports, script
+from resilient.launch.tracing import Tracer
 
 _PROGRESS_SECONDS = 0.1
 
@@ -27,6 +28,7 @@ class Request:
     pauses: list[tuple[str, int | None]] = field(default_factory=list)  # (phase, step or any)
     every_step: bool = False  # whether to report every step, not just a few a second
     directory: str | None = None  # replaces the run directory that the script names
+    trace: tuple[str, int, int | None] | None = None  # a `Tracer`'s arguments
     learn: bool = False  # whether to report how the script imports TensorFlow, or check it
 
 
@@ -41,6 +43,14 @@ class _Reporter(hooks.Observer):
         self._next_progress = 0.0
         self.watch: imports.Watch | None = None
         self._directories: dict[Path, Path] = {}
+        self._tracer = request.trace and Tracer(*request.trace)
+        self.traces = bool(self._tracer)
+
+    def see(self, directory: Path, snapshot: Any, *, last: bool) -> None:
+        loop = list(self._directories.values()).index(directory)
+        if self._tracer and self._tracer.note(loop, snapshot, last=last):
+            self._send({"event": "capped"})
+            threading.Event().wait()  # The drill kills us once all have got here.
 
     def reached(self, phase: str, step: int | None = None) -> None:
         if self.watch:  # The script has its imports behind it.

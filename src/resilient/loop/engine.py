@@ -42,7 +42,7 @@ class Keeper(Protocol):
 
     def restore(self) -> None: ...
 
-    def at_boundary(self, step: int) -> bool:
+    def at_boundary(self, step: int, *, last: bool) -> bool:
         """Tells whether to save here and wait for it, which must be the same on all workers."""
 
     def save(self, kind: str) -> None:
@@ -66,7 +66,8 @@ class Engine:
         self._watchdog = Watchdog(self.alarm, self.coordinator, options, self.group.size)
         self._keeper: Keeper
         self._trained = False
-        self._left_boundary = 0.0
+        self._reached_boundary = self._left_boundary = time.monotonic()
+        self._held_up = 0.0  # the seconds spent at boundaries
         self._stop_deferred = False
         self._save_owed = False
         self._closed = False
@@ -113,14 +114,14 @@ class Engine:
         if self.alarm.ended.is_set():
             raise Abandoned
         self._watchdog.at_boundary()
-        before = keeper.step
+        before, self._reached_boundary = keeper.step, time.monotonic()
         if step > before and not self._trained:  # Its time is mostly that of tracing.
             self._trained = True
             self.journal.record("train", step=step)
         elif self._trained:
             with coordinator.locked_countdown() as countdown:
                 countdown.measured_step(time.monotonic() - self._left_boundary)
-        wanted = keeper.at_boundary(step)
+        wanted = keeper.at_boundary(step, last=last)
         if self._save_owed and not keeper.busy:
             self._save_owed = False
             self.request_save()
@@ -142,6 +143,8 @@ class Engine:
         if last:
             keeper.wait()
         self._left_boundary = time.monotonic()
+        if self._trained and not last:
+            self._held_up += self._left_boundary - self._reached_boundary
         self._watchdog.away(in_step=not last)
 
     def _time_to_stop(self, step: int, kind: str) -> bool:
@@ -186,7 +189,9 @@ class Engine:
         self.expect_saves_of(seconds)
         left = self.coordinator.seconds_left
         grace = f"; {left:.1f} s of grace left" if 0 < left < float("inf") else ""
-        log.info("Saved step %d in %.2f s%s.", step, seconds, grace)
+        say, verb = (log.warning, "Rescued") if kind == "rescue" else (log.info, "Saved")
+        say("%s step %d in %.2f s%s.", verb, step, seconds, grace)
+        more["held_up"] = round(self._held_up, 3)
         self.journal.record("save", step=step, kind=kind, seconds=round(seconds, 3), **more)
 
     def join(self, thread: threading.Thread | None) -> None:
@@ -271,7 +276,7 @@ class Engine:
             self.alarm.leave()
             if self.alarm.failure:
                 raise Abandoned
-        self.journal.record("exit", step=self._keeper.step, reason=reason, code=code)
+        self._record_exit(reason=reason, code=code)
         self._disband()
 
     def _fail(self, error: BaseException) -> None:
@@ -302,11 +307,14 @@ class Engine:
         else:
             log.error("Stopping, since worker %d failed: %s", failure.rank, failure.message)
         reason, message = "lost" if failure.restart else "error", failure.message[:500]
-        self.journal.record(
-            "exit", step=self._keeper.step, reason=reason, code=code, message=message
-        )
+        self._record_exit(reason=reason, code=code, message=message)
         left = self.coordinator.countdown.until_killed(time.monotonic())
         return code, max(min(_UNWIND_SECONDS, left - 0.7), 0.3)
+
+    def _record_exit(self, **fields: Any) -> None:
+        idle, held_up = time.monotonic() - self._reached_boundary, self._held_up
+        times = {"idle": round(idle, 3), "held_up": round(held_up, 3)}
+        self.journal.record("exit", step=self._keeper.step, **fields, **times)
 
     def _disband(self) -> None:
         self._closed = True

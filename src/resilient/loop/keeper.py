@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from resilient import journal
+from resilient import hooks, journal
 from resilient.journal import Journal
 from resilient.log import listing, log
 from resilient.loop import restoring, saving
@@ -19,7 +19,7 @@ from resilient.loop.rescue import Rescue
 from resilient.protocol.cadence import save_interval
 from resilient.runtime.state import State
 from resilient.store import directory as run_directory
-from resilient.store.arrays import Snapshot
+from resilient.store.arrays import Role, Snapshot
 from resilient.store.attempt import Attempt
 from resilient.store.manifest import Manifest
 
@@ -114,8 +114,10 @@ class RunKeeper:
         for _ in self._state.catch_up():
             self._engine.pause()
 
-    def at_boundary(self, step: int) -> bool:
+    def at_boundary(self, step: int, *, last: bool) -> bool:
         before, self.step = self.step, step
+        if hooks.observer.traces:
+            hooks.observer.see(self._directory, self._light_snapshot(), last=last)
         after_first = before == self._first_step < step
         if after_first and self._state:
             self._state.warn_of_unsaved_input()
@@ -170,7 +172,12 @@ class RunKeeper:
         rescue = held and Rescue(attempt, held, self._drifting, group.rank, group.size)
         if rescue and (manifest := rescue.run(group.limit)):
             engine.journal.writes = True
-            engine.saved(manifest.step, "rescue", time.monotonic() - start, bytes=manifest.size)
+            # The names of statistics, as against values that training goes on from.
+            arrays = held.arrays if held else {}
+            lost = {each["name"] for each in manifest.approximate} & arrays.keys()
+            names = sorted(name for name in lost if arrays[name].role in (Role.MIRRORED, Role.SUM))
+            seconds = time.monotonic() - start
+            engine.saved(manifest.step, "rescue", seconds, bytes=manifest.size, stand_ins=names)
             _warn_of_stand_ins(manifest)
             if held and not held.common:  # or the checkpoint with their iterators might go
                 self._prune()

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Literal, Self
 
+from resilient import hooks
 from resilient.errors import RESTART_CODE, CheckpointError, ConfigError
 from resilient.log import log
 from resilient.loop.engine import Engine
@@ -137,6 +138,7 @@ class Loop:
             self._replayed = False
             with engine.guard():
                 self._keeper.restore()
+        hooks.observer.recorded({"event": "goal", "steps": end})
         if self._step < end and not self._at_boundary:
             self._boundary(engine, last=False)
         while self._step < end:

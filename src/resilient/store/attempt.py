@@ -108,6 +108,10 @@ class Attempt:
             shutil.rmtree(debris, ignore_errors=True)
 
 
+def looks_live(directory: Path) -> bool:
+    return any(Lease(directory / _WORK / str(n)).looks_live() for n in _numbers(directory)[-1:])
+
+
 def _numbers(directory: Path) -> list[int]:
     with contextlib.suppress(FileNotFoundError):
         return sorted(int(n) for n in os.listdir(directory / _WORK) if re.fullmatch("[0-9]+", n))

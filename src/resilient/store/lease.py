@@ -70,16 +70,26 @@ class Lease:
         limit = time.monotonic() + _SILENCE_SECONDS
         with contextlib.suppress(FileNotFoundError):
             while not self.released and time.monotonic() < limit:
-                with open(self.folder / "beat", "rb") as file:
-                    # Locks may be local to a host, so a free one is proof only on the holder's.
-                    here = self.owner().get("host") == socket.gethostname()
-                    if here and _lock(file.fileno(), fcntl.LOCK_SH):
-                        return False
-                    seen.add(file.read())
+                if self._lock_is_free():
+                    return False
+                seen.add((self.folder / "beat").read_bytes())
                 if len(seen) > 1:
                     return True
                 time.sleep(0.01)
         return False
+
+    def looks_live(self) -> bool:
+        """A quick guess, by the clock."""
+        with contextlib.suppress(OSError):
+            fresh = time.time() - (self.folder / "beat").stat().st_mtime < 2 * _SILENCE_SECONDS
+            return fresh and not (self.released or self._lock_is_free())
+        return False
+
+    def _lock_is_free(self) -> bool:
+        with open(self.folder / "beat", "rb") as file:
+            # Locks may be local to a host, so a free one is proof only on the holder's.
+            here = self.owner().get("host") == socket.gethostname()
+            return here and _lock(file.fileno(), fcntl.LOCK_SH)
 
 
 def _lock(descriptor: int, kind: int) -> bool:

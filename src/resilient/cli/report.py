@@ -1,0 +1,139 @@
+"""usage: resilient report [--output FILE] DIR
+
+Writes one self-contained HTML page on a run: its progress, and where its time went.
+"""
+
+import html
+import io
+import itertools
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+from matplotlib.figure import Figure
+
+from resilient import journal, story
+from resilient.cli import status
+from resilient.errors import ConfigError
+
+_COLOURS = dict(zip(story.USES, ["#2b7bba", "#3a9e5f", "#b5b5b5", "#d1495b"], strict=True))
+_MARK = '<meta name="generator" content="resilient report">'
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #222; max-width: 60rem; margin: 2rem auto;
+  padding: 0 1rem }
+h1 { font-size: 1.4rem; margin: 0; overflow-wrap: anywhere } h2 { font-size: 1.1rem }
+svg { width: 100%; height: auto } table { border-collapse: collapse; width: 100% }
+th, td { text-align: left; padding: .2rem .6rem; border-bottom: 1px solid #ddd }
+"""
+
+
+def define(values: flags.FlagValues) -> None:
+    flags.DEFINE_string("output", None, "By default, DIR/report.html.", flag_values=values)
+
+
+def main(values: flags.FlagValues, arguments: list[str]) -> int:
+    path = status.run_directory(arguments)
+    events = journal.read(path)
+    if not events:
+        raise ConfigError(f"{path} has no journal, so there is nothing to plot.")
+    output = Path(values.output or path / "report.html")
+    try:
+        if not values.output and output.exists() and _MARK.encode() not in output.read_bytes():
+            raise ConfigError(f"{output} is someone else's file. Choose another with --output.")
+        output.write_text(_page(path, events), encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise ConfigError(f"Can't write {output} ({error}). Choose another --output.") from error
+    print(output)
+    return 0
+
+
+def _page(path: Path, events: list[journal.Event]) -> str:
+    attempts = story.attempts(events)
+    state, name = status.state_of(path, attempts), html.escape(path.name)
+    seconds = story.totals(attempts)
+    rows = "".join(
+        "<tr>" + "".join(f"<td>{html.escape(cell)}</td>" for cell in row) + "</tr>\n"
+        for row in status.attempt_rows(attempts, state)
+    )
+    return f"""<!doctype html>
+<html lang="en"><meta charset="utf-8">{_MARK}
+<meta name="viewport" content="width=device-width"><title>{name}</title><style>{_STYLE}</style>
+<h1>{name}</h1>
+<p>{state.capitalize()}, at step {attempts[-1].last_step:,} in attempt {attempts[-1].number}.
+{story.useful_share(attempts) or 0:.0%} of {status.duration(sum(seconds.values()))} was training
+that was kept.</p>
+<h2>Progress</h2>{_svg(_progress(events, attempts))}
+<h2>Where the time went</h2>{_svg(_time_used(seconds))}
+<h2>Attempts</h2>
+<table><tr>{"".join(f"<th>{column}</th>" for column in status.ATTEMPT_COLUMNS)}</tr>
+{rows}</table></html>
+"""
+
+
+def _progress(events: list[journal.Event], attempts: list[story.Attempt]) -> Figure:
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    axes = figure.subplots()
+    origin, span = attempts[0].began, attempts[-1].ended - attempts[0].began
+    unit, size = (
+        ("hours", 3600) if span > 7200 else ("minutes", 60) if span > 300 else ("seconds", 1)
+    )
+
+    def at(moment: float) -> float:
+        return (moment - origin) / size
+
+    def shade(spans: list[tuple[float, float]], colour: str, label: str) -> None:
+        if spans:
+            bars = [(at(start), at(end) - at(start)) for start, end in spans]
+            where = axes.get_xaxis_transform()
+            axes.broken_barh(bars, (0, 1), transform=where, color=colour, label=label, lw=0)
+
+    trained = [attempt for attempt in attempts if attempt.progress]
+    gaps = [(a.progress[-1][0], b.progress[0][0]) for a, b in itertools.pairwise(trained)]
+    shade(gaps, "#e8e8e8", "downtime")
+    ends = {attempt.number: attempt.ended for attempt in attempts}
+    notices = [event for event in events if event["event"] == "notice"]
+    graced = [e for e in notices if story.number(e, "seconds_left")]
+    shade([(e["time"], ends[e["attempt"]]) for e in graced], "#fdebc4", "countdown")
+    for attempt in trained:
+        times, steps = zip(*attempt.progress, strict=True)
+        label = "training" if attempt is trained[0] else None
+        axes.plot([at(t) for t in times], steps, color=_COLOURS["training"], label=label)
+    if notices:
+        times, where = tuple(at(e["time"]) for e in notices), axes.get_xaxis_transform()
+        axes.vlines(times, 0, 1, "#e69500", "dashed", "notice", transform=where, lw=1)
+    for label, marker, use in [("save", "o", "saving"), ("rescue", "X", "redone")]:
+        saves = [
+            e
+            for e in events
+            if e["event"] == "save" and (e.get("kind") == "rescue") == (label == "rescue")
+        ]
+        if saves:
+            points = [at(e["time"]) for e in saves], [story.number(e, "step") for e in saves]
+            axes.plot(*points, marker, color=_COLOURS[use], label=label)
+    axes.set(xlabel=f"wall time ({unit})", ylabel="step")
+    axes.spines[["top", "right"]].set_visible(False)
+    if axes.get_legend_handles_labels()[0]:
+        figure.legend(loc="outside upper center", ncols=6, frameon=False)
+    return figure
+
+
+def _time_used(seconds: dict[str, float]) -> Figure:
+    figure = Figure(figsize=(9, 1.4), layout="constrained")
+    axes: Any = figure.subplots()
+    total = sum(seconds.values()) or 1
+    bars = axes.barh(list(seconds), list(seconds.values()), color=list(_COLOURS.values()))
+    labels = [f"{status.duration(each)} ({each / total:.0%})" for each in seconds.values()]
+    axes.bar_label(bars, labels, padding=4)
+    axes.invert_yaxis()
+    axes.margins(x=0.2)
+    axes.set_xticks([])
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
+    return figure
+
+
+def _svg(figure: Figure) -> str:
+    text = io.StringIO()
+    figure.savefig(
+        text, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])
+    )
+    return text.getvalue()[text.getvalue().index("<svg") :]

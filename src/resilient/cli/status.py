@@ -1,0 +1,137 @@
+"""usage: resilient status [--verify] [--json] DIR
+
+Shows a run's attempts and checkpoints. It only reads, so it is safe on a live run.
+"""
+
+import dataclasses
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+from rich.console import Console
+from rich.table import Table
+
+from resilient import journal, story
+from resilient.errors import CheckpointError, ConfigError
+from resilient.store import attempt, directory
+
+ATTEMPT_COLUMNS = "attempt", "workers", "steps", "ended", "steps lost", "time to recover"
+
+
+def define(values: flags.FlagValues) -> None:
+    flags.DEFINE_bool(
+        "verify", False, "Check every checksum; exit 1 on damage.", flag_values=values
+    )
+    flags.DEFINE_bool("json", False, "Print JSON, for scripts.", flag_values=values)
+
+
+def run_directory(arguments: list[str]) -> Path:
+    if len(arguments) != 1:
+        raise flags.Error("Name one run directory.")
+    path = directory.resolve(arguments[0])
+    if not ((path / journal.FILE).exists() or directory.checkpoints(path)):
+        raise ConfigError(f"{path} holds no run. Give the directory that the script was given.")
+    return path
+
+
+def main(values: flags.FlagValues, arguments: list[str]) -> int:
+    path = run_directory(arguments)
+    attempts = story.attempts(journal.read(path))
+    described = (_describe(each, values.verify) for each in directory.checkpoints(path))
+    checkpoints = list(filter(None, described))
+    state, useful = state_of(path, attempts), story.useful_share(attempts)
+    if values.json:
+        rows = [
+            {k: v for k, v in dataclasses.asdict(a).items() if k != "progress"} for a in attempts
+        ]
+        whole = {"state": state, "useful_share": useful, "attempts": rows}
+        print(json.dumps(whole | {"checkpoints": checkpoints}, indent=2))
+    else:
+        console = Console(markup=False, highlight=False, emoji=False)
+        console.print(f"{path}: {state}", soft_wrap=True)
+        if useful is not None:
+            console.print(f"useful share of wall time: {useful:.0%}")
+        if len(attempts) > 20:
+            console.print(f"the last 20 of {len(attempts)} attempts; --json gives all")
+        console.print(_table(ATTEMPT_COLUMNS, attempt_rows(attempts, state)[-20:]))
+        rows_of_text = [_checkpoint_row(each, values.verify) for each in checkpoints]
+        console.print(_table(("step", "size", "kind", "age", "condition"), rows_of_text))
+    return int(values.verify and any(each["problem"] for each in checkpoints))
+
+
+def state_of(path: Path, attempts: list[story.Attempt]) -> str:
+    if attempt.looks_live(path):
+        return "live"
+    reason = attempts[-1].reason if attempts else "unknown"
+    return {"finished": "finished", "error": "failed"}.get(reason, "interrupted")
+
+
+def attempt_rows(attempts: list[story.Attempt], state: str) -> list[list[str]]:
+    def ending(each: story.Attempt) -> str:
+        if each.reason == "unknown":
+            return "running" if state == "live" and each is attempts[-1] else "killed, with no word"
+        return (
+            f"{each.reason}: {each.message.splitlines()[0][:80]}"
+            if each.message.strip()
+            else each.reason
+        )
+
+    return [
+        [
+            str(each.number),
+            str(each.workers or "?"),
+            f"{each.first_step} to {each.last_step}",
+            ending(each),
+            ""
+            if each is attempts[-1]
+            else "?"
+            if each.steps_lost is None
+            else str(each.steps_lost),
+            "" if each.seconds_to_recover is None else duration(each.seconds_to_recover),
+        ]
+        for each in attempts
+    ]
+
+
+def duration(seconds: float) -> str:
+    for unit, size in [("days", 86400), ("h", 3600), ("min", 60)]:
+        if seconds >= 2 * size:
+            return f"{seconds / size:.1f} {unit}"
+    return f"{max(seconds, 0):.1f} s"
+
+
+def _describe(checkpoint: directory.Checkpoint, verify: bool) -> dict[str, Any] | None:
+    row: dict[str, Any] = dict.fromkeys(["bytes", "kind", "time", "problem"])
+    row |= {"step": checkpoint.step, "folder": checkpoint.path.name}
+    try:
+        manifest = checkpoint.manifest()
+        row |= {"bytes": manifest.size, "kind": manifest.kind, "time": manifest.time}
+        if verify:
+            from resilient.store.load import read_arrays  # NumPy is slow to import.
+
+            for worker in {entry.worker for entry in manifest.arrays}:
+                read_arrays(
+                    checkpoint.path, manifest, [e for e in manifest.arrays if e.worker == worker]
+                )
+    except (CheckpointError, OSError) as error:
+        if checkpoint not in directory.checkpoints(checkpoint.path.parent):
+            return None  # A live run has just pruned it.
+        row["problem"] = str(error)
+    return row
+
+
+def _checkpoint_row(row: dict[str, Any], verified: bool) -> list[str]:
+    condition = row["problem"] or ("verified" if verified else "not verified")
+    if row["kind"] is None:
+        return [str(row["step"]), "", "", "", condition]
+    age = duration(time.time() - row["time"])
+    return [str(row["step"]), f"{row['bytes'] / 2**20:.2f} MiB", str(row["kind"]), age, condition]
+
+
+def _table(columns: tuple[str, ...], rows: list[list[str]]) -> Table:
+    table = Table(*columns)
+    for row in rows:
+        table.add_row(*row)
+    return table

@@ -1,0 +1,91 @@
+"""`resilient drill`. Most cases run in this process, on the harness's warm workers."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from absl import flags
+from helpers import SCRIPTS, TOY
+
+from resilient import ResilientError
+from resilient.cli import drill as command
+from resilient.testing._drill import Pass
+from resilient.testing._run import Harness
+
+
+@pytest.fixture
+def drill(monkeypatch, capsys):
+    monkeypatch.setattr(Pass, "parent", Harness.parent)
+
+    def run(*arguments):
+        values = flags.FlagValues()
+        values.set_gnu_getopt(False)
+        command.define(values)
+        code = command.main(values, values(["drill", *map(str, arguments)])[1:])
+        return code, capsys.readouterr().out
+
+    return run
+
+
+def looping(script, body):
+    return script(f"""
+        total, fine, count = tf.Variable(0.0), tf.Variable(0), 0
+        tf.random.set_seed(0)
+        with resilient.Loop("mine", {{"total": total, "fine": fine}}) as loop:
+            for step in loop.steps(12):
+                count += 1
+                fine.assign_add(1)
+                total.assign_add({body})
+    """)
+
+
+ONE = "--workers=1", "--faults=term", "--count=1"
+
+
+def test_a_good_script_passes_at_a_capped_step_and_its_directory_is_untouched(drill):
+    Path("run").mkdir()
+    code, output = drill("--steps=16", "--count=2", TOY, '{"steps": 100000}')
+    assert (code, os.listdir("run")) == (0, [])
+    assert "faults: 2; restarts: 2" in output and "all state equal" in output
+
+
+def test_a_counter_outside_state(drill, script):
+    code, output = drill(*ONE, "--keep=kept", looping(script, "count"))
+    [resumed] = {int(p.name[5:]) for p in Path("kept").glob("*/interrupted/run/step-*")} - {1, 12}
+    assert code == 1 and "resumes wrongly. These differ at the end:\n  total\n" in output
+    assert f"after step {resumed}:\n  total" in output and "such as a Python counter" in output
+    assert "randomness" not in output
+
+
+def test_a_tolerance(drill, script):
+    path = looping(script, "1 + count * 1e-5")
+    assert [drill(*ONE, f"--tolerance={t}", path)[0] for t in (1e-3, 1e-7)] == [0, 1]
+
+
+def test_seeded_but_unsaved_randomness(drill, script):
+    code, output = drill(*ONE, looping(script, "tf.random.normal([])"))
+    assert code == 1 and "resumes wrongly" in output
+    assert "tf.random.normal(...) at" in output and "script.py:12" in output
+
+
+def test_a_script_that_is_not_deterministic(drill, script):
+    code, output = drill(*ONE, looping(script, "np.random.rand()"))
+    assert code == 1 and "isn't deterministic even when undisturbed" in output
+    assert "after step 0:\n  total" in output
+
+
+@pytest.mark.parametrize(
+    "body, message", [("1 / 0", "ZeroDivisionError"), ("pass", "took no step")]
+)
+def test_scripts_that_cannot_be_drilled(drill, script, body, message):
+    with pytest.raises(ResilientError, match=message):
+        drill(*ONE, script(body))
+
+
+@pytest.mark.long
+def test_the_command_on_a_keras_script():
+    command = [sys.executable, "-m", "resilient", "drill", "--count=2", SCRIPTS / "fit.py", "{}"]
+    output = subprocess.check_output(command, text=True, timeout=600)
+    assert "restarts: 2" in output and "PASSED" in output

@@ -1,0 +1,117 @@
+"""`resilient status` and `report`, and what the launcher shows."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import ROOT
+
+from resilient import story
+from resilient.cli.display import Display
+from resilient.store.attempt import Attempt
+
+ROWS = [
+    (1, 0, "start", {"workers": 2}),
+    (1, 2, "train", {"step": 1}),
+    (1, 8, "notice", {"source": "SIGTERM", "worker": 0, "seconds_left": 9}),
+    (1, 14, "save", {"step": 101, "kind": "notice", "seconds": 1, "held_up": 1}),
+    (1, 14, "exit", {"step": 101, "reason": "preempted", "idle": 1, "held_up": 1}),
+    (2, 20, "start", {"workers": 2}),
+    (2, 20, "restore", {"step": 101}),
+    (2, 21, "train", {"step": 102}),
+    (2, 32, "save", {"step": 182, "kind": "rescue", "seconds": 1}),
+    (2, 32, "exit", {"step": 202, "reason": "lost", "idle": 1, "message": "<script>[bold]x"}),
+    (3, 35, "start", {"workers": 2}),
+    (3, 35, "restore", {"step": 182}),
+    (3, 36, "train", {"step": 183}),
+    (3, 40, "exit", {"step": 223, "reason": "finished"}),
+]
+EVENTS = [{"attempt": a, "time": 1e9 + t, "event": e, **more} for a, t, e, more in ROWS]
+
+
+@pytest.fixture
+def run():
+    shutil.copytree(ROOT / "tests/fixtures/format-1", "run <b>")
+    torn = "".join(json.dumps(event) + "\n" for event in EVENTS) + '{"attempt": 4, "ti'
+    Path("run <b>/journal.jsonl").write_text(torn)
+    return Path("run <b>").resolve()
+
+
+def resilient(*arguments, python=()):
+    command = [sys.executable, *python, "-m", "resilient", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+
+
+def test_where_the_time_went():
+    attempts = story.attempts(EVENTS)
+    assert [(a.steps_lost, a.seconds_to_recover) for a in attempts] == [
+        (0, 8),
+        (20, 5),
+        (None, None),
+    ]
+    assert story.totals(attempts) == {"training": 22, "saving": 3, "restarting": 13, "redone": 2}
+    assert story.useful_share(attempts) == 22 / 40
+
+
+def test_status_needs_neither_tensorflow_nor_numpy(run):
+    result = resilient("status", run, python=["-X", "importtime"])
+    assert f"{run}: finished" in result.stdout and "55%" in result.stdout
+    assert re.search(r"101 to 202.*lost: <script>\[bold\]x", result.stdout)
+    assert not re.search(r"\| +(tensorflow|numpy|jax)$", result.stderr, re.M)
+
+
+def test_json_a_live_run_and_verify(run):
+    attempt = Attempt.begin(run)
+    status = json.loads(resilient("status", run, "--json", "--verify").stdout)
+    attempt.release()
+    assert (status["state"], status["attempts"][1]["steps_lost"]) == ("live", 20)
+    assert [(c["step"], c["kind"], c["problem"]) for c in status["checkpoints"]] == [
+        (3, "final", None)
+    ]
+    block = run / "step-00000003/part-1/packed0/0"
+    block.write_bytes(bytes(block.stat().st_size))
+    assert resilient("status", run).returncode == 0
+    damaged = resilient("status", "--verify", "--json", run)
+    assert damaged.returncode == 1 and "checksum" in damaged.stdout
+
+
+@pytest.mark.parametrize("command", ["status", "report"])
+def test_a_folder_with_no_run(command):
+    result = resilient(command, ".")
+    assert result.returncode == 1 and "holds no run" in result.stderr
+
+
+def test_the_report_is_self_contained_and_keeps_text_as_text(run):
+    assert resilient("report", run).returncode == 0
+    page = (run / "report.html").read_text()
+    assert page.count("<svg") == 2 and "55% of 40.0 s" in page
+    for mark in ("notice", "countdown", "save", "rescue", "downtime", "2.0 s (5%)"):
+        assert f"<!-- {mark} -->" in page
+    assert "<script" not in page and "<b>" not in page and "&lt;script&gt;" in page
+    assert not re.search(r'(src|href)="[^#]', page)
+    (run / "report.html").write_text("mine")
+    assert "someone else's file" in resilient("report", run).stderr
+
+
+def test_the_launcher_hides_noise_but_no_error(capsys, monkeypatch):
+    monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL", raising=False)
+    shown = [
+        "E0000 00:00:17.9 43 allocator.cc:9] out of memory",
+        "=== Source Location Trace: ===",
+        "W1225 10:00:00.1  140 engine.py:9] Rescued step 5 in 0.10 s.",
+    ]
+    hidden = [
+        "I1225 10:00:00.1  140 engine.py:9] Saved step 5 in 0.10 s.",
+        "I0000 00:00:17.9 43 port.cc:153] oneDNN custom operations are on.",
+    ]
+    display = Display()
+    for text in hidden + shown:
+        display.worker_line(1, "stderr", text, first=False)
+    display.follow({"event": "goal", "steps": 9})
+    display.follow({"event": "step", "step": 4})
+    expected = [*(f"[1] {text}" for text in shown), "[resilient] training: step 4 of 9"]
+    assert capsys.readouterr().err.splitlines() == expected
