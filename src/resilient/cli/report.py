@@ -100,7 +100,7 @@ def _progress(events: list[journal.Event], attempts: list[story.Attempt]) -> Fig
         axes.plot([at(t) for t in times], steps, color=_COLOURS["training"], label=label)
     if notices:
         times, where = tuple(at(e["time"]) for e in notices), axes.get_xaxis_transform()
-        axes.vlines(times, 0, 1, "#e69500", "dashed", "notice", transform=where, lw=1)
+        axes.vlines(times, 0, 1, "#e69500", "dashed", label="notice", transform=where, lw=1)
     for label, marker, use in [("save", "o", "saving"), ("rescue", "X", "redone")]:
         saves = [
             e

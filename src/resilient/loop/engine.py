@@ -1,6 +1,5 @@
 """What happens at the boundaries between steps, whoever reports them."""
 
-import concurrent.futures
 import contextlib
 import sys
 import threading
@@ -15,6 +14,7 @@ from resilient.journal import Journal
 from resilient.log import log
 from resilient.loop.alarm import Alarm, Failure
 from resilient.loop.coordinator import Coordinator
+from resilient.loop.diagnosis import diagnose, is_departure
 from resilient.loop.group import WAIT_SECONDS, Abandoned, Group, LocalService, Service
 from resilient.loop.options import Options
 from resilient.loop.watchdog import Watchdog, all_stacks
@@ -23,10 +23,7 @@ from resilient.protocol.agreement import Task
 from resilient.protocol.countdown import Countdown
 from resilient.runtime import private
 
-_BROKEN_PIPES = EOFError, ConnectionError, concurrent.futures.BrokenExecutor
-_SIGNAL_SECONDS = 1.0  # how much later than our subprocesses we may be signalled
 _UNWIND_SECONDS = 3.0
-_ECHO_SECONDS = 2.0  # how long a failed collective waits to learn why from the worker that knows
 
 
 class Keeper(Protocol):
@@ -238,29 +235,9 @@ class Engine:
             self._leave("finished", 0)
             self.coordinator.pass_on_notice()
             return
-        alarm = self.alarm
-        if private.comes_from_a_peer(error):
-            alarm.await_cause(_ECHO_SECONDS)
-        if private.is_connection_error(error):
-            alarm.raise_for(PeerLostError(f"a collective failed: {error!s:.300}"))
-        elif _is_departure(error):
-            alarm.raise_for(PeerLostError(f"worker {self.group.rank} left by {error!r}"))
-        elif self._input_died_of_the_notice(error):
-            alarm.raise_for(PeerLostError(f"the notice also ended a subprocess ({error!r:.200})"))
-        else:
-            alarm.raise_for(error)
+        rank, alarm = self.group.rank, self.alarm
+        alarm.raise_for(diagnose(error, rank, alarm, self.coordinator, self._watchdog))
         self._fail(error)
-
-    def _input_died_of_the_notice(self, error: BaseException) -> bool:
-        """Schedulers signal every process of a job. If it was a bug, it will come again."""
-        if self.alarm.ended.is_set() or isinstance(error, ResilientError):
-            return False
-        if not (isinstance(error, _BROKEN_PIPES) or self._watchdog.a_child_has_ended()):
-            return False
-        limit = time.monotonic() + _SIGNAL_SECONDS
-        while not self.coordinator.signalled and time.monotonic() < limit:
-            time.sleep(0.01)
-        return self.coordinator.signalled
 
     def _stop(self) -> NoReturn:
         code = self.options.exit_code
@@ -283,7 +260,7 @@ class Engine:
         failure = self.alarm.outcome()
         cause = self.alarm.cause
         self._disband()
-        if _is_departure(error):
+        if is_departure(error):
             return
         if failure.restart:
             raise Preempted(self.options.exit_code) from None
@@ -321,13 +298,6 @@ class Engine:
         self._keeper.close()
         self.alarm.disband(self.coordinator.wake)
         signals.unwatch()
-
-
-def _is_departure(error: BaseException) -> bool:
-    """Whether the user asked this process to end, as a handler of theirs may do on SIGTERM."""
-    if isinstance(error, SystemExit):
-        return not error.code or (isinstance(error.code, int) and error.code >= 128)
-    return isinstance(error, KeyboardInterrupt)
 
 
 def _service() -> Service:
