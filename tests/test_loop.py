@@ -14,6 +14,7 @@ from helpers import folders
 
 import resilient
 from resilient import Loop, Preempted, ResilientError, testing
+from resilient.notices import signals
 
 
 def preempt():
@@ -39,6 +40,15 @@ def assert_resumes(make, stops=(0, 2), steps=6):
     attempt("run", None)
     assert testing.differences("run", "undisturbed") == []
     return resilient.load("run")
+
+
+def test_one_signal_stops_one_loop():
+    value = tf.Variable(0)
+    for attempt in range(30):
+        with pytest.raises(Preempted), Loop("run", {"value": value}, keep=1) as loop:
+            for _ in loop.steps(100):
+                preempt()
+        assert loop.step == attempt + 1 and not signals.inbox
 
 
 def trainer(model, optimizer):

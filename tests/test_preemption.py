@@ -178,8 +178,11 @@ def test_a_finished_run_trains_nothing_and_a_longer_one_goes_on(toy, undisturbed
     assert testing.differences("run", undisturbed()) == []
 
 
-def test_workers_with_different_step_counts_are_refused(toy):
-    assert_refused(toy(steps=[5, 9]), "same number of steps")
+@pytest.mark.parametrize("steps", [[5, 9], [9, 5]])
+def test_workers_with_different_step_counts_are_refused(toy, steps):
+    assert_refused(toy(steps=steps), "same number of steps")
+    assert_codes(toy(steps=5), [0, 0])  # From here, one worker has no step left to take.
+    assert_refused(toy(steps=steps), "goes on. All workers must take the same number of steps")
 
 
 def test_periodic_saves_retention_and_the_journal(toy):

@@ -101,6 +101,7 @@ def test_resumes_around_the_ends_of_epochs(name, logged):
 
 def test_the_order_of_epochs_never_changes():
     """A run that is resumed by skipping after an upgrade depends on this."""
+    tf.random.set_seed(None)
     data = streamed(lambda _: shuffled())
     epochs = [[int(record) for record in data] for _ in range(3)]
     assert epochs == [[3, 1, 0, 4, 2], [0, 1, 3, 4, 2], [1, 2, 0, 4, 3]]

@@ -5,6 +5,7 @@ Shows a run's attempts and checkpoints. It only reads, so it is safe on a live r
 
 import dataclasses
 import json
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -49,7 +50,8 @@ def main(values: flags.FlagValues, arguments: list[str]) -> int:
         whole = {"state": state, "useful_share": useful, "attempts": rows}
         print(json.dumps(whole | {"checkpoints": checkpoints}, indent=2))
     else:
-        console = Console(markup=False, highlight=False, emoji=False)
+        width = None if sys.stdout.isatty() else 1000  # One line a row, for grep.
+        console = Console(markup=False, highlight=False, emoji=False, width=width)
         console.print(f"{path}: {state}", soft_wrap=True)
         if useful is not None:
             console.print(f"useful share of wall time: {useful:.0%}")
@@ -78,17 +80,16 @@ def attempt_rows(attempts: list[story.Attempt], state: str) -> list[list[str]]:
             else each.reason
         )
 
+    def known(count: int | None) -> str:
+        return "?" if count is None else str(count)
+
     return [
         [
             str(each.number),
-            str(each.workers or "?"),
+            known(each.workers),
             f"{each.first_step} to {each.last_step}",
             ending(each),
-            ""
-            if each is attempts[-1]
-            else "?"
-            if each.steps_lost is None
-            else str(each.steps_lost),
+            "" if each is attempts[-1] else known(each.steps_lost),
             "" if each.seconds_to_recover is None else duration(each.seconds_to_recover),
         ]
         for each in attempts

@@ -129,10 +129,11 @@ class Alarm:
         assert self.failure
         return self.failure
 
-    def leave(self) -> None:
+    def leave(self, announce: Callable[[], None]) -> None:
         """Waits until all workers are done. From here on, only an error counts as a failure."""
         self._leaving = True
         with contextlib.suppress(Abandoned, PeerLostError):
+            announce()
             self._group.exchange("main", None, lambda _: None)
 
     def disband(self, wake: Callable[[], object]) -> None:

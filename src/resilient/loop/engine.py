@@ -60,7 +60,7 @@ class Engine:
         self.alarm = Alarm(self.group, self._settle)
         self.journal = Journal()
         self.coordinator = Coordinator(self.group, self.alarm, options)
-        self._watchdog = Watchdog(self.alarm, self.coordinator, options, self.group.size)
+        self._watchdog = Watchdog(self.group, self.alarm, self.coordinator, options)
         self._keeper: Keeper
         self._trained = False
         self._reached_boundary = self._left_boundary = time.monotonic()
@@ -81,6 +81,7 @@ class Engine:
             self.journal.record("start", workers=self.group.size)
             self.coordinator.start(self.journal)
             self.alarm.spawn("watchdog", self._watchdog.watch)
+            self.alarm.spawn("finish", self._watchdog.watch_for_finish)
             keeper.restore()
 
     @property
@@ -171,6 +172,7 @@ class Engine:
     def begin_step(self, step: int) -> None:
         if self._stop_deferred:
             self._stop()
+        self._watchdog.steps_begun += 1
         self._watchdog.away(in_step=True)
         hooks.observer.reached("step", step)
 
@@ -250,7 +252,7 @@ class Engine:
         with self.guard():
             hooks.observer.reached("exit", self._keeper.step)
             self._keeper.wait()
-            self.alarm.leave()
+            self.alarm.leave(self._watchdog.announce_finish)
             if self.alarm.failure:
                 raise Abandoned
         self._record_exit(reason=reason, code=code)
@@ -296,7 +298,7 @@ class Engine:
     def _disband(self) -> None:
         self._closed = True
         self._keeper.close()
-        self.alarm.disband(self.coordinator.wake)
+        self.alarm.disband(lambda: (self.coordinator.wake(), self._watchdog.wake()))
         signals.unwatch()
 
 

@@ -10,20 +10,24 @@ import time
 import traceback
 from collections import deque
 
-from resilient.errors import PeerLostError, StalledError
+from resilient.errors import ConfigError, PeerLostError, StalledError
 from resilient.loop.alarm import Alarm
 from resilient.loop.coordinator import Coordinator
+from resilient.loop.group import Group
 from resilient.loop.options import Options
 
 _TICK = 0.1
 
 
 class Watchdog:
-    def __init__(self, alarm: Alarm, coordinator: Coordinator, options: Options, size: int) -> None:
+    def __init__(
+        self, group: Group, alarm: Alarm, coordinator: Coordinator, options: Options
+    ) -> None:
+        self.steps_begun = 0
+        self._group = group
         self._alarm = alarm
         self._coordinator = coordinator
         self._options = options
-        self._size = size
         self._away_since = math.inf
         self._in_step = False
         self._children: deque[int] = deque([_children_reaped()], maxlen=30)
@@ -46,8 +50,24 @@ class Watchdog:
                 self._children.append(_children_reaped())
             elif self._options.rescue:
                 with self._coordinator.locked_countdown() as countdown:
-                    if countdown.must_rescue(now, away, self._size):
+                    if countdown.must_rescue(now, away, self._group.size):
                         raise PeerLostError("the deadline is near, and the step hasn't ended")
+
+    def announce_finish(self) -> None:
+        self._group.put("finished", [self._group.rank, self.steps_begun])
+
+    def watch_for_finish(self) -> None:
+        """A step that a finished worker never took would wait for it in a collective."""
+        finished = self._group.await_idly("finished")
+        while finished and not self._alarm.ended.wait(_TICK):
+            if self.steps_begun > finished[1]:
+                raise ConfigError(
+                    f"Worker {finished[0]} has finished its steps, but worker {self._group.rank} "
+                    "goes on. All workers must take the same number of steps."
+                )
+
+    def wake(self) -> None:
+        self._group.put("finished")
 
     def a_child_has_ended(self) -> bool:
         """Whether a subprocess has, in the seconds before a notice or since."""

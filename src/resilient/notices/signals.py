@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import select
 import signal
 import threading
 from collections import deque
@@ -25,6 +26,7 @@ _seconds: dict[int, float | None] = {}
 _previous: dict[int, Any] = {}
 _pipe: tuple[int, int] | None = None
 _previous_wakeup: int | None = None
+_reading = threading.RLock()
 
 
 def defaults(environ: Mapping[str, str]) -> dict[signal.Signals, float | None]:
@@ -56,7 +58,8 @@ def watch(more: Iterable[int] = ()) -> bool:
             _previous[number] = signal.SIG_DFL if handler is None else handler
     if _pipe is None:
         _pipe = os.pipe()
-        os.set_blocking(_pipe[1], False)
+        for end in _pipe:
+            os.set_blocking(end, False)
         threading.Thread(
             target=_listen, args=_pipe[:1], name="resilient-signals", daemon=True
         ).start()
@@ -101,27 +104,37 @@ def _note(number: int) -> None:
 
 
 def _handle(number: int, frame: FrameType | None) -> None:
-    _note(number)  # `_listen` does too, but may not get the interpreter before the next boundary.
+    # If `_listen` were late to read it, the next loop would take the same signal for a new one.
+    if _pipe:
+        _read(_pipe[0])
+    _note(number)  # The user may have replaced our pipe.
     previous = _previous.get(number)
     if callable(previous):
         previous(number, frame)
 
 
 def _listen(descriptor: int) -> None:
-    while numbers := os.read(descriptor, 64):
+    poll = select.poll()
+    poll.register(descriptor, select.POLLIN)
+    while poll.poll()[0][1] == select.POLLIN:
+        _read(descriptor)
+
+
+def _read(descriptor: int) -> None:
+    with _reading, contextlib.suppress(OSError):
+        numbers = os.read(descriptor, 4096)
         for number in set(numbers) & set(_previous):
             _note(number)
         if _previous_wakeup is not None and _previous_wakeup >= 0:  # asyncio's, most likely
-            with contextlib.suppress(OSError):
-                os.write(_previous_wakeup, numbers)
+            os.write(_previous_wakeup, numbers)
 
 
 def _leave_to_parent() -> None:
     """A forked input process must die of SIGTERM, and not report it as the worker's."""
-    global _pipe
+    global _pipe, _reading
     unwatch()
     inbox.clear()
-    _pipe = None
+    _pipe, _reading = None, threading.RLock()
 
 
 os.register_at_fork(after_in_child=_leave_to_parent)
