@@ -136,12 +136,12 @@ class Alarm:
             announce()
             self._group.exchange("main", None, lambda _: None)
 
-    def disband(self, wake: Callable[[], object]) -> None:
+    def disband(self, *wakers: Callable[[], object]) -> None:
         """Ends the threads: one that came back from TensorFlow at exit would abort the process."""
         with self._lock:
             self.ended.set()
         self._suspicious.set()
-        _briefly(lambda: (self._group.put("failure"), wake()))
+        _briefly(lambda: [self._group.put("failure"), *(wake() for wake in wakers)])
         limit = time.monotonic() + _MESSAGE_SECONDS
         for thread in self._threads:
             thread.join(max(limit - time.monotonic(), 0))

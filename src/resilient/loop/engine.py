@@ -298,7 +298,7 @@ class Engine:
     def _disband(self) -> None:
         self._closed = True
         self._keeper.close()
-        self.alarm.disband(lambda: (self.coordinator.wake(), self._watchdog.wake()))
+        self.alarm.disband(self.coordinator.wake, self._watchdog.wake)
         signals.unwatch()
 
 
