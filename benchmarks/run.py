@@ -52,9 +52,9 @@ def groups(rounds):
             for side, measure in [("ours", "memory"), ("tensorflow", "memory of tensorflow")]
         },
         "steps": lambda: {
-            f"{adapter} {ms}": script("steps.py", adapter, ms, 3 * rounds, workers=2)
+            f"{adapter} {ms}": script("steps.py", adapter, ms, n * rounds, workers=2)
             for adapter in ("loop", "keras")
-            for ms in (25, 2)
+            for ms, n in [(25, 12), (2, 4)]  # A difference of 2% takes many samples to see.
         },
         "recovery": lambda: recovery.measure(few),
         "tenfold": lambda: states("growth", tenfold, few),

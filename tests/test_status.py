@@ -107,6 +107,7 @@ def test_the_launcher_hides_noise_but_no_error(capsys, monkeypatch):
     hidden = [
         "I1225 10:00:00.1  140 engine.py:9] Saved step 5 in 0.10 s.",
         "I0000 00:00:17.9 43 port.cc:153] oneDNN custom operations are on.",
+        "/job:worker/replica:0/task:1",
     ]
     display = Display()
     for text in hidden + shown:

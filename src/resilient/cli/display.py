@@ -15,7 +15,7 @@ _NOISE = re.compile(
     r"I0000 00:|WARNING: All log messages before absl::InitializeLog|To enable the following instr"
 )
 _NO_DRIVER = re.compile(r"E0000 .*failed call to cuInit")
-_TRACE = re.compile(r"=== Source Location Trace|(external|tensorflow)/\S+:\d+$|$")
+_TRACE = re.compile(r"=== Source Location Trace|/job:\S+$|(external|tensorflow)/\S+:\d+$|$")
 _STORY = re.compile(r"I\d{4} \S+ +\d+ (engine|coordinator|keeper)\.py:")
 
 

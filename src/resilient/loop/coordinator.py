@@ -1,6 +1,7 @@
 """Runs the agreement and the countdown: their threads, their lock and their clock."""
 
 import contextlib
+import functools
 import math
 import os
 import signal
@@ -190,11 +191,16 @@ class Coordinator:
         self.journal.record("notice", source=source, worker=rank, seconds_left=left)
 
     def _recover_swallowed_sigterm(self) -> None:
-        limit = time.monotonic() + _SWALLOWED_SECONDS
-        while time.monotonic() < limit and not self._alarm.ended.wait(0.1):
+        while time.monotonic() < _swallowed_until() and not self._alarm.ended.wait(0.1):
             if self._group.service.swallowed_sigterm(0.01):
                 os.kill(os.getpid(), signal.SIGTERM)  # so that the user's handler runs too
                 return
+
+
+@functools.cache
+def _swallowed_until() -> float:
+    """Only a process's first loop takes over from TensorFlow's handler."""
+    return time.monotonic() + _SWALLOWED_SECONDS
 
 
 def _decide_round(reports: list[Any]) -> list[Any]:

@@ -23,15 +23,15 @@ class Holder:
         self._costs: deque[float] = deque(maxlen=5)
         self._reviewed = 0, 0.0  # passes, time
 
-    def after_step(self, snapshot: Callable[[], Snapshot], *, saving: bool) -> None:
+    def after_step(self, snapshot: Callable[[], Snapshot], *, saving: bool) -> Snapshot | None:
+        """Gives the new copy, if one was due."""
         self._passes += 1
-        if not self._enabled:
-            return
         # A save under way has the held copy, and a fresher one would be a second.
-        if self._forced or (self._passes % self._coordinator.hold_every == 0 and not saving):
-            self.take(snapshot)
+        due = self._forced or (self._passes % self._coordinator.hold_every == 0 and not saving)
+        taken = self.take(snapshot) if due and self._enabled else None
         if self._decides:
             self._review()
+        return taken
 
     def take(self, snapshot: Callable[[], Snapshot]) -> Snapshot:
         start = time.thread_time()
@@ -43,7 +43,8 @@ class Holder:
 
     def _review(self) -> None:
         now, (passes, then) = time.monotonic(), self._reviewed
-        if passes > 1 and now < then + _REVIEW_SECONDS:
+        # The second step's time includes the run's first save, so the third is looked at too.
+        if passes > 2 and now < then + _REVIEW_SECONDS:
             return
         self._reviewed = self._passes, now
         if passes and self.held:

@@ -48,6 +48,7 @@ class RunKeeper:
         self._position = position
         self._prepare = prepare
         self._pinned: Snapshot | None = None
+        self._fresh: Snapshot | None = None  # the held copy, if it was taken at this boundary
         self._state: State | None = None
         self._attempt: Attempt | None = None
         self._first_step = 0
@@ -115,7 +116,7 @@ class RunKeeper:
             self._engine.pause()
 
     def at_boundary(self, step: int, *, last: bool) -> bool:
-        before, self.step = self.step, step
+        before, self.step, self._fresh = self.step, step, None
         if hooks.observer.traces:
             hooks.observer.see(self._directory, self._light_snapshot(), last=last)
         after_first = before == self._first_step < step
@@ -126,7 +127,7 @@ class RunKeeper:
             if not self._engine.options.rescue:
                 self._light_snapshot()  # The first step makes variables that we may have to refuse.
         if step > before:
-            self._holder.after_step(self._light_snapshot, saving=self.busy)
+            self._fresh = self._holder.after_step(self._light_snapshot, saving=self.busy)
         if self._engine.group.rank == 0 and self._save_is_due():
             self._engine.request_save()
         # An early save shows that saving works, what it costs, and what differs between workers.
@@ -146,7 +147,9 @@ class RunKeeper:
         self.wait()
         start = time.monotonic()
         self._engine.began_save()
-        snapshot = self._holder.take(self._snapshot)
+        snapshot = self._fresh
+        if snapshot is None or snapshot.common:  # A light one lacks the streams' iterators.
+            snapshot = self._holder.take(self._snapshot)
         self._saved = self.step, snapshot.notes["position"]
         self._writer = self._engine.alarm.spawn("save", self._write, snapshot, kind, start)
 

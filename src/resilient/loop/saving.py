@@ -2,8 +2,8 @@
 
 import re
 import shutil
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from resilient import hooks
@@ -14,9 +14,8 @@ from resilient.store.arrays import Snapshot
 from resilient.store.attempt import Attempt
 from resilient.store.manifest import Entry, Manifest
 
-_TRUSTED_BYTES = (
-    1 << 14
-)  # Smaller arrays cost little to check first, and are the likeliest to drift.
+# Smaller arrays cost little to check first, and are the likeliest to drift.
+_TRUSTED_BYTES = 1 << 14
 
 
 def save(
@@ -71,13 +70,13 @@ def _save(
     draft = attempt.folder / f"step-{step}"
     try:
         attempt.draft(draft.name)
-        described: list[Any] = []
-        helper = threading.Thread(target=lambda: described.extend(describe()), daemon=True)
-        helper.start()
-        written = parts().write(draft / share.part, share.blocks)
-        helper.join()
+        # A periodic save has no deadline, so it leaves the cores to training.
+        urgent = kind != "periodic"
+        with ThreadPoolExecutor(1) as helper:
+            early = helper.submit(describe) if urgent else None
+            written = parts().write(draft / share.part, share.blocks, urgent=urgent)
         hooks.observer.reached("written", step)
-        entries, checksums = described or describe()
+        entries, checksums = early.result() if early else describe()
         return own if group.exchange("save", [entries, written, checksums], commit) else None
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
         raise CheckpointError(

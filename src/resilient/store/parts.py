@@ -1,16 +1,17 @@
 """A part: one worker's blocks of bytes, as a plain Orbax checkpoint. Only this file uses Orbax."""
 
 import contextlib
-import functools
 import logging
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+import tensorstore
 from absl import logging as absl_logging
 
 from resilient.store import files
@@ -33,20 +34,26 @@ def _is_worth_showing(record: logging.LogRecord) -> bool:
 absl_logging.get_absl_logger().addFilter(_is_worth_showing)
 
 
-@functools.cache
-def _handlers() -> ocp.type_handlers.TypeHandlerRegistry:
-    # Our blocks never change, so Orbax's defensive copy would be wasted.
+class _BlockHandler(ocp.type_handlers.NumpyHandler):
+    def __init__(self, threads: int) -> None:
+        # Our blocks never change, so Orbax's defensive copy would be wasted.
+        super().__init__(deepcopy_host_arrays=False)
+        self._context = tensorstore.Context({"file_io_concurrency": {"limit": threads}})
+
+    async def serialize(self, values: Any, infos: Any, args: Any = None) -> Any:
+        infos = [info.replace(ts_context=self._context) for info in infos]
+        return await super().serialize(values, infos, args)
+
+
+def _checkpointer(threads: int) -> ocp.Checkpointer:
     handlers = ocp.type_handlers
-    return handlers.create_type_handler_registry(
-        (np.ndarray, handlers.NumpyHandler(deepcopy_host_arrays=False)),
+    registry = handlers.create_type_handler_registry(
+        (np.ndarray, _BlockHandler(threads)),
         (jax.Array, handlers.ArrayHandler(array_metadata_store=None)),  # Orbax warns without it.
     )
-
-
-def _checkpointer() -> ocp.Checkpointer:
     # With these options a block is one file of its bytes, which `load` reads with no copy.
     handler = ocp.PyTreeCheckpointHandler(
-        use_ocdbt=False, use_zarr3=False, use_compression=False, type_handler_registry=_handlers()
+        use_ocdbt=False, use_zarr3=False, use_compression=False, type_handler_registry=registry
     )
     return ocp.Checkpointer(handler)
 
@@ -64,12 +71,14 @@ def _calling_orbax(path: Path) -> Iterator[Path]:
         os.close(descriptor)
 
 
-def write(path: Path, blocks: Mapping[str, np.ndarray]) -> dict[str, int]:
+def write(path: Path, blocks: Mapping[str, np.ndarray], *, urgent: bool = True) -> dict[str, int]:
     """Writes `blocks` durably. Gives the size of each file, by its path in the checkpoint."""
     if not blocks:
         return {}
+    # Orbax's own 128 threads would crowd training off the cores.
+    cores = os.cpu_count() or 1
     with _calling_orbax(path) as alias:
-        _checkpointer().save(alias, dict(blocks))
+        _checkpointer(max(2 * cores, 8) if urgent else max(cores // 2, 1)).save(alias, dict(blocks))
     written = sorted(path.rglob("*"))
     for each in [*written, path, path.parent]:
         files.sync(each)
