@@ -60,8 +60,8 @@ def _page(path: Path, events: list[journal.Event]) -> str:
 <meta name="viewport" content="width=device-width"><title>{name}</title><style>{_STYLE}</style>
 <h1>{name}</h1>
 <p>{state.capitalize()}, at step {attempts[-1].last_step:,} in attempt {attempts[-1].number}.
-{story.useful_share(attempts) or 0:.0%} of {status.duration(sum(seconds.values()))} was training
-that was kept.</p>
+Useful training took
+{story.useful_share(attempts) or 0:.0%} of {status.duration(sum(seconds.values()))}.</p>
 <h2>Progress</h2>{_svg(_progress(events, attempts))}
 <h2>Where the time went</h2>{_svg(_time_used(seconds))}
 <h2>Attempts</h2>
