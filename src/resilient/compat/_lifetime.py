@@ -8,16 +8,15 @@ anybody, and each may take as long as it likes to exit.
 import atexit
 import contextlib
 import os
-import sys
 import threading
 from collections.abc import Iterator
-from types import TracebackType
 
 from resilient.compat._files import Files
 from resilient.compat._keeper import FileKeeper
 from resilient.errors import ConfigError, PeerLostError, Preempted, ResilientError
 from resilient.loop.engine import Engine
 from resilient.loop.options import Options
+from resilient.loop.uncaught import closing_on_uncaught
 
 _TICK = 0.02
 _MESSAGE_SECONDS = 1.0
@@ -41,7 +40,8 @@ class Lifetime:
         self.engine.open(self.keeper)
         self._watcher.start()
         Lifetime.current = self
-        self._excepthook, sys.excepthook = sys.excepthook, self._on_uncaught
+        self._hooked = contextlib.ExitStack()
+        self._hooked.enter_context(closing_on_uncaught(self.close))
         atexit.register(self._on_exit)
 
     @contextlib.contextmanager
@@ -65,8 +65,7 @@ class Lifetime:
         """Ends the engine on all workers, because this one will make no more calls."""
         Lifetime.current = None
         atexit.unregister(self._on_exit)
-        if sys.excepthook == self._on_uncaught:
-            sys.excepthook = self._excepthook
+        self._hooked.close()
         try:
             if not self.engine.alarm.ended.is_set():
                 self._announce([self.engine.group.rank, self._begun])
@@ -110,15 +109,6 @@ class Lifetime:
         writer = threading.Thread(target=put, name="resilient-message", daemon=True)
         writer.start()
         writer.join(_MESSAGE_SECONDS)
-
-    def _on_uncaught(
-        self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
-    ) -> None:
-        # At a prompt, an uncaught error doesn't end the program.
-        if os.getpid() == self._pid and not hasattr(sys, "ps1"):
-            with contextlib.suppress(ResilientError):  # The engine has logged the cause.
-                self.close(error)
-        self._excepthook(kind, error, trace)
 
     def _on_exit(self) -> None:
         if os.getpid() == self._pid:

@@ -28,6 +28,7 @@ from resilient.log import log
 from resilient.loop.engine import Engine
 from resilient.loop.keeper import Position, RunKeeper
 from resilient.loop.options import Options
+from resilient.loop.uncaught import closing_on_uncaught
 from resilient.runtime import keras_private
 from resilient.runtime.feed import Input
 
@@ -119,7 +120,7 @@ class Fit:
         )
         self.running = True
         with self._guard():
-            self._cleanup.enter_context(self._engine.closing_on_uncaught())
+            self._cleanup.enter_context(closing_on_uncaught(self._engine.close))
             self._engine.open(self._keeper)
             self._step = self._keeper.step
             self._take_over_steps()

@@ -1,7 +1,6 @@
 """What happens at the boundaries between steps, whoever reports them."""
 
 import contextlib
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -209,25 +208,6 @@ class Engine:
         except BaseException as error:
             self.close(error)
             raise
-
-    @contextlib.contextmanager
-    def closing_on_uncaught(self) -> Iterator[None]:
-        """For adapters that don't see every exception: one that ends the program ends the run."""
-        previous = sys.excepthook
-
-        def hook(kind: type[BaseException], error: BaseException, trace: Any) -> None:
-            try:
-                self.close(error)
-            except Exception as other:
-                kind, error, trace = type(other), other, other.__traceback__
-            previous(kind, error, trace)
-
-        sys.excepthook = hook
-        try:
-            yield
-        finally:
-            if sys.excepthook is hook:
-                sys.excepthook = previous
 
     def close(self, error: BaseException | None = None) -> None:
         """Ends the run, as finished or with `error`. May raise what should replace `error`."""
