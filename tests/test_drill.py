@@ -76,6 +76,54 @@ def test_a_script_that_is_not_deterministic(drill, script):
     assert "after step 0:\n  total" in output
 
 
+def test_every_loop_is_interrupted(drill, script):
+    path = script("""
+        total, count = tf.Variable(0), 0
+        for name in ("good", "bad"):
+            with resilient.Loop(name, {"total": total}) as loop:
+                for step in loop.steps(12):
+                    count += name == "bad"
+                    total.assign_add(count)
+    """)
+    code, output = drill(*ONE, path)
+    assert code == 1 and "faults: 2; restarts: 2; steps lost: 0" in output
+
+
+@pytest.mark.parametrize(
+    "directory, state, update, message",
+    [
+        ("'run'", "other", "1", "weight (not in state)"),
+        ("f'run-{os.getpid()}'", "weight", "1", "another run directory at each start"),
+        ("'run'", "weight", "np.nan", "NaN even when undisturbed"),
+    ],
+)
+def test_equal_state_is_not_enough(drill, script, directory, state, update, message):
+    path = script(f"""
+        weight, other = tf.Variable(0.0, name="weight"), tf.Variable(7)
+        with resilient.Loop({directory}, {{"it": {state}}}) as loop:
+            for step in loop.steps(12):
+                weight.assign_add({update})
+    """)
+    code, output = drill(*ONE, path)
+    assert code == 1 and message in output
+
+
+def test_other_runs_can_be_read_and_the_users_files_are_safe(drill, script):
+    Path("mine").mkdir()
+    fixture = str(SCRIPTS.parent / "fixtures/format-1")
+    path = script(f"""
+        total = tf.Variable(resilient.load({fixture!r})["trail"])
+        with resilient.Loop("mine", {{"total": total}}) as loop:
+            for step in loop.steps(12):
+                Path("mine/best").write_text(str(step))
+    """)
+    assert drill(*ONE, path)[0] == 0
+    Path("mine/best").write_text("precious")
+    with pytest.raises(ResilientError, match="mine/best, which the script might overwrite"):
+        drill(*ONE, path)
+    assert Path("mine/best").read_text() == "precious"
+
+
 @pytest.mark.parametrize(
     "body, message", [("1 / 0", "ZeroDivisionError"), ("pass", "took no step")]
 )

@@ -70,8 +70,11 @@ def test_json_a_live_run_and_verify(run):
     attempt.release()
     assert (status["state"], status["attempts"][1]["steps_lost"]) == ("live", 20)
     assert [(c["step"], c["kind"], c["problem"]) for c in status["checkpoints"]] == [
-        (3, "final", None)
+        (182, None, "it was saved, but is gone"),
+        (3, "final", None),
     ]
+    (run / "journal.jsonl").unlink()
+    assert resilient("status", "--verify", run).returncode == 0
     block = run / "step-00000003/part-1/packed0/0"
     block.write_bytes(bytes(block.stat().st_size))
     assert resilient("status", run).returncode == 0

@@ -1,5 +1,6 @@
 """The one seam through which a launcher watches a worker, and a test harness steers it."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +26,11 @@ class Observer:
 
     traces = False  # whether it wants to `see` the state
 
-    def see(self, directory: Path, snapshot: Any, *, last: bool) -> None:
-        """The state at a boundary."""
+    def opened(self, directory: Path) -> None:
+        """A loop has opened this run directory."""
+
+    def see(self, snapshot: Any, strays: Callable[[Any], dict[str, Any]], *, last: bool) -> None:
+        """The state at a boundary, and a way to find the variables that it leaves out."""
 
     def reached(self, phase: str, step: int | None = None) -> None:
         """The worker is at one of `PHASES`."""
@@ -34,8 +38,8 @@ class Observer:
     def recorded(self, event: dict[str, Any]) -> None:
         """The worker has seen an event of the journal."""
 
-    def directory(self, path: Path) -> Path:
-        """The run directory to use where the script names `path`."""
+    def directory(self, path: Path, *, train: bool) -> Path:
+        """The run directory to use where the script names `path`, to `train` in or to read."""
         return path
 
     def hurried(self) -> bool:

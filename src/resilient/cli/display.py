@@ -23,7 +23,7 @@ class Display:
     def __init__(self, line_seconds: float = 30.0) -> None:
         """Off a terminal, the progress is a plain line every `line_seconds`."""
         self._line_seconds = line_seconds
-        console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._bar: Progress | None = None
         if sys.stderr.isatty():
             columns = *Progress.get_default_columns(), MofNCompleteColumn()

@@ -2,10 +2,12 @@
 
 Answers "will my script really resume?". Runs it undisturbed, and again under SIGTERMs and
 SIGKILLs, in scratch run directories, and compares the final state. Exits with 0 or 1.
+Files that the script itself writes, such as logs and exports, are written as usual.
 """
 
 import contextlib
 import signal
+import sys
 import tempfile
 from pathlib import Path
 
@@ -15,9 +17,9 @@ from resilient.cli.display import Display
 from resilient.errors import ConfigError
 from resilient.launch.process import Message
 from resilient.launch.warm import Starter
-from resilient.log import listing
 from resilient.testing import _drill
 from resilient.testing._drill import Drill
+from resilient.testing._verdict import verdict
 
 
 def define(values: flags.FlagValues) -> None:
@@ -25,7 +27,7 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_integer("workers", 2, "Worker processes.", lower_bound=1, **to)
     flags.DEFINE_integer("steps", None, "Compare at this step, not the end.", lower_bound=4, **to)
     flags.DEFINE_list("faults", "term,kill", "The kinds of fault: term, kill or both.", **to)
-    flags.DEFINE_integer("count", 4, "The number of faults.", lower_bound=1, **to)
+    flags.DEFINE_integer("count", 4, "The faults in each loop or fit.", lower_bound=1, **to)
     flags.DEFINE_integer("seed", 0, "Chooses the faults' steps and workers.", **to)
     flags.DEFINE_float("tolerance", 0, "Absolute and relative, for floats.", lower_bound=0, **to)
     flags.DEFINE_string("keep", None, "Keep the runs, in a new folder inside this one.", **to)
@@ -49,13 +51,16 @@ def main(values: flags.FlagValues, argv: list[str]) -> int:
             elif rank == 0:
                 display.follow(message, name)
 
+        # So that SIGTERM too removes the scratch directories.
+        previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+        stack.callback(signal.signal, signal.SIGTERM, previous)
         scratch = _scratch(values.keep, stack)
         stack.callback(starter.close)
         drill = Drill(
             argv, values.workers, scratch, starter, values.steps, values.tolerance, listen
         )
         try:
-            lines, passed = _verdict(drill, values)
+            lines, passed = verdict(drill, values.faults, values.count, values.seed)
         except KeyboardInterrupt:
             return 130
     print("", *lines, sep="\n")
@@ -72,46 +77,3 @@ def _scratch(keep: str | None, stack: contextlib.ExitStack) -> Path:
         return Path(tempfile.mkdtemp(prefix="drill-", dir=keep)).resolve()
     except OSError as error:
         raise ConfigError(f"Can't keep the runs in {keep} ({error}).") from error
-
-
-def _verdict(drill: Drill, values: flags.FlagValues) -> tuple[list[str], bool]:
-    calm = drill.run("undisturbed")
-    rough = drill.run(
-        "interrupted", _drill.schedule(calm, values.faults, values.count, values.seed)
-    )
-    restarts = len(rough.result.attempts) - 1
-    lines = [f"the script's last line: {rough.last_line}"] if rough.last_line else []
-    lines.append(
-        f"faults: {rough.fired}; restarts: {restarts}; steps lost: {rough.result.steps_lost}"
-    )
-    if not restarts:
-        return [*lines, "FAILED: no fault led to a restart, so nothing was tested."], False
-    names = _drill.differing(calm, rough, drill.tolerance)
-    if excused := _drill.excused(rough, names):
-        lines.append(f"Statistics that went with a killed worker differ:{listing(sorted(excused))}")
-        names -= excused
-    if not names:
-        how = f"within {drill.tolerance:g}" if drill.tolerance else "bit for bit"
-        what = "all other state" if excused else "all state"
-        return [*lines, f"PASSED: the weights and {what} equal the undisturbed run's {how}."], True
-    again = drill.run("undisturbed again")
-    if unsteady := _drill.differing(calm, again, drill.tolerance):
-        names, first = unsteady, _drill.divergence(calm, again, unsteady)
-        finding = (
-            "the script isn't deterministic even when undisturbed, so resuming can't be judged"
-        )
-        cause = (
-            "unseeded randomness, or ops that aren't deterministic. Call keras.utils."
-            "set_random_seed and tf.config.experimental.enable_op_determinism, or give --tolerance."
-        )
-    else:
-        first = _drill.divergence(calm, rough, names)
-        finding, cause = (
-            "the script resumes wrongly",
-            _drill.likely_cause(rough, first, drill.argv[0]),
-        )
-    lines.append(f"FAILED: {finding}. These differ at the end:{listing(sorted(names))}")
-    if first.step is not None:
-        when = f"after step {first.step - 1}" if first.step else "before the first step"
-        lines.append(f"The first to differ, {when}:{listing(first.names, 5)}")
-    return [*lines, f"Likely cause: {cause}"], False

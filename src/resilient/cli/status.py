@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from absl import flags
+from rich import filesize
 from rich.console import Console
 from rich.table import Table
 
@@ -39,9 +40,11 @@ def run_directory(arguments: list[str]) -> Path:
 
 def main(values: flags.FlagValues, arguments: list[str]) -> int:
     path = run_directory(arguments)
-    attempts = story.attempts(journal.read(path))
+    events = journal.read(path)
+    attempts = story.attempts(events)
     described = (_describe(each, values.verify) for each in directory.checkpoints(path))
     checkpoints = list(filter(None, described))
+    checkpoints = _vanished(events, checkpoints) + checkpoints
     state, useful = state_of(path, attempts), story.useful_share(attempts)
     if values.json:
         rows = [
@@ -53,6 +56,9 @@ def main(values: flags.FlagValues, arguments: list[str]) -> int:
         width = None if sys.stdout.isatty() else 1000  # One line a row, for grep.
         console = Console(markup=False, highlight=False, emoji=False, width=width)
         console.print(f"{path}: {state}", soft_wrap=True)
+        if state == "live" and events:
+            age = duration(time.time() - events[-1]["time"])
+            console.print(f"steps and times are as of the journal's last line, {age} ago")
         if useful is not None:
             console.print(f"useful share of wall time: {useful:.0%}")
         if len(attempts) > 20:
@@ -103,6 +109,15 @@ def duration(seconds: float) -> str:
     return f"{max(seconds, 0):.1f} s"
 
 
+def _vanished(events: list[journal.Event], found: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A row for the last checkpoint that the journal knows of, if it is gone."""
+    steps = [story.number(event, "step") for event in events if event["event"] == "save"]
+    if not steps or any(row["step"] >= steps[-1] for row in found):
+        return []
+    row = dict.fromkeys(["bytes", "kind", "time", "folder"])
+    return [row | {"step": steps[-1], "problem": "it was saved, but is gone"}]
+
+
 def _describe(checkpoint: directory.Checkpoint, verify: bool) -> dict[str, Any] | None:
     row: dict[str, Any] = dict.fromkeys(["bytes", "kind", "time", "problem"])
     row |= {"step": checkpoint.step, "folder": checkpoint.path.name}
@@ -128,7 +143,7 @@ def _checkpoint_row(row: dict[str, Any], verified: bool) -> list[str]:
     if row["kind"] is None:
         return [str(row["step"]), "", "", "", condition]
     age = duration(time.time() - row["time"])
-    return [str(row["step"]), f"{row['bytes'] / 2**20:.2f} MiB", str(row["kind"]), age, condition]
+    return [str(row["step"]), filesize.decimal(row["bytes"]), str(row["kind"]), age, condition]
 
 
 def _table(columns: tuple[str, ...], rows: list[list[str]]) -> Table:

@@ -36,11 +36,10 @@ class PreemptionCheckpoint(keras.callbacks.Callback):
     ) -> None:
         super().__init__()
         keras_workers.enable()  # for a strategy that the user made
-        keras_private.accept_input(
-            Input
-        )  # in tf_keras too, if that was imported after the input was made
+        # In tf_keras too, if that was imported after the input was made.
+        keras_private.accept_input(Input)
         self._options = Options(**options)
-        self._directory = resolve(directory)
+        self._directory = resolve(directory, train=True)
         if not isinstance(state, Mapping | None):
             raise ConfigError('state must be a dict with names as keys, such as {"rng": rng}.')
         self._state = dict(state or {})

@@ -3,8 +3,11 @@
 import json
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+STRAY = " (not in state)"
 
 
 class Tracer:
@@ -13,7 +16,7 @@ class Tracer:
         self._rank = rank
         self._cap = cap
 
-    def note(self, loop: int, snapshot: Any, *, last: bool) -> bool:
+    def note(self, loop: int, snapshot: Any, strays: Callable[[Any], Any], *, last: bool) -> bool:
         """Tells whether the drill has gone far enough."""
         arrays = snapshot.arrays | snapshot.common
         prints = {name: array.checksum for name, array in arrays.items()}
@@ -25,7 +28,8 @@ class Tracer:
             from resilient.store.arrays import pack  # The script must be the first to import NumPy.
 
             values = {name: array.value() for name, array in arrays.items()}
+            values |= {name + STRAY: value for name, value in strays(snapshot).items()}
             draft = self._folder / f"draft-{self._rank}-{time.monotonic_ns()}"
-            draft.write_bytes(pack([snapshot.step, values]))
+            draft.write_bytes(pack([snapshot.step, values, sorted(snapshot.trainable)]))
             os.replace(draft, self._folder / f"final-{loop}-{self._rank}")
         return capped

@@ -9,12 +9,14 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from resilient import hooks
 from resilient.launch import imports, script
+from resilient.launch.scratch import Scratch
 from resilient.launch.tracing import Tracer
 
 _PROGRESS_SECONDS = 0.1
@@ -25,9 +27,11 @@ class Request:
     argv: list[str]
     env: dict[str, str]
     cwd: str
-    pauses: list[tuple[str, int | None]] = field(default_factory=list)  # (phase, step or any)
+    # Each is a phase, a step and the number of a loop. None stands for any.
+    pauses: list[tuple[str, int | None, int | None]] = field(default_factory=list)
     every_step: bool = False  # whether to report every step, not just a few a second
     directory: str | None = None  # replaces the run directory that the script names
+    spare_before: float | None = None  # see `Scratch`
     trace: tuple[str, int, int | None] | None = None  # a `Tracer`'s arguments
     learn: bool = False  # whether to report how the script imports TensorFlow, or check it
 
@@ -37,18 +41,25 @@ class _Reporter(hooks.Observer):
         self._channel = channel
         self._hurry = hurry
         self._request = request
-        self._pauses = {(phase, step) for phase, step in request.pauses}
+        self._pauses = set(map(tuple, request.pauses))
         self._sending = threading.Lock()
         self._pausing = threading.Lock()
         self._next_progress = 0.0
         self.watch: imports.Watch | None = None
-        self._directories: dict[Path, Path] = {}
+        self._scratch = request.directory and Scratch(request.directory, request.spare_before)
+        self._named: dict[Path, Path] = {}  # what the script called each run directory
+        self._loops: dict[Path, int] = {}
+        self._loop = 0
         self._tracer = request.trace and Tracer(*request.trace)
         self.traces = bool(self._tracer)
 
-    def see(self, directory: Path, snapshot: Any, *, last: bool) -> None:
-        loop = list(self._directories.values()).index(directory)
-        if self._tracer and self._tracer.note(loop, snapshot, last=last):
+    def opened(self, directory: Path) -> None:
+        self._loop = self._loops.setdefault(directory, len(self._loops))
+        if directory in self._named:
+            self._send({"event": "opened", "path": str(self._named[directory])})
+
+    def see(self, snapshot: Any, strays: Callable[[Any], dict[str, Any]], *, last: bool) -> None:
+        if self._tracer and self._tracer.note(self._loop, snapshot, strays, last=last):
             self._send({"event": "capped"})
             threading.Event().wait()  # The drill kills us once all have got here.
 
@@ -59,7 +70,8 @@ class _Reporter(hooks.Observer):
         if phase == "step" and (self._request.every_step or time.monotonic() > self._next_progress):
             self._next_progress = time.monotonic() + _PROGRESS_SECONDS
             self._send({"event": "step", "step": step})
-        if self._pauses and (hit := self._pauses & {(phase, step), (phase, None)}):
+        here = {(phase, step, self._loop), (phase, step, None), (phase, None, None)}
+        if hit := self._pauses & here:
             self._pauses -= hit
             with self._pausing:
                 self._send({"event": "paused", "phase": phase, "step": step})
@@ -68,12 +80,12 @@ class _Reporter(hooks.Observer):
     def recorded(self, event: dict[str, Any]) -> None:
         self._send(event)
 
-    def directory(self, path: Path) -> Path:
-        first = self._request.directory
-        if first is None or path in self._directories.values():
+    def directory(self, path: Path, *, train: bool) -> Path:
+        if not self._scratch:
             return path
-        suffix = f"-{len(self._directories) + 1}" if self._directories else ""
-        return self._directories.setdefault(path, Path(first + suffix))
+        if train:
+            self._named.setdefault(self._scratch.claim(path), path)
+        return self._scratch.find(path)
 
     def hurried(self) -> bool:
         poll = select.poll()
@@ -82,7 +94,7 @@ class _Reporter(hooks.Observer):
 
     def _send(self, message: dict[str, Any]) -> None:
         with self._sending, contextlib.suppress(OSError):
-            self._channel.sendall(json.dumps(message).encode() + b"\n")
+            self._channel.sendall(json.dumps({**message, "loop": self._loop}).encode() + b"\n")
 
 
 def run(

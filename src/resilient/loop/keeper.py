@@ -18,6 +18,7 @@ from resilient.loop.holding import Holder
 from resilient.loop.rescue import Rescue
 from resilient.protocol.cadence import save_interval
 from resilient.runtime.state import State
+from resilient.runtime.strays import strays
 from resilient.store import directory as run_directory
 from resilient.store.arrays import Role, Snapshot
 from resilient.store.attempt import Attempt
@@ -65,6 +66,7 @@ class RunKeeper:
         return bool(self._writer and self._writer.is_alive())
 
     def open(self) -> Journal:
+        hooks.observer.opened(self._directory)
         group = self._engine.group
         self._state = State(self._entries)
         self._state.snapshot(0)  # What can't be saved should fail now, not at the first notice.
@@ -118,7 +120,7 @@ class RunKeeper:
     def at_boundary(self, step: int, *, last: bool) -> bool:
         before, self.step, self._fresh = self.step, step, None
         if hooks.observer.traces:
-            hooks.observer.see(self._directory, self._light_snapshot(), last=last)
+            hooks.observer.see(self._light_snapshot(), strays, last=last)
         after_first = before == self._first_step < step
         if after_first and self._state:
             self._state.warn_of_unsaved_input()

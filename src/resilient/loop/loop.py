@@ -65,7 +65,7 @@ class Loop:
             rescue=rescue,
             notices=notices,
         )
-        self._directory = resolve(directory)
+        self._directory = resolve(directory, train=True)
         self._state = state
         self._engine: Engine | None = None
         self._keeper: RunKeeper

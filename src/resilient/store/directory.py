@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from resilient import hooks
+from resilient import hooks, journal
 from resilient.errors import ConfigError, DamagedCheckpointError
 from resilient.store import files
 from resilient.store import manifest as manifests
@@ -17,8 +17,8 @@ _FOLDER_NAME = re.compile(r"step-(\d{8,})(?:\.(\d+))?")
 _PRUNED = "pruned.json"  # the manifest of a checkpoint that is being removed, or was
 
 
-def resolve(directory: str | os.PathLike[str]) -> Path:
-    """The absolute path of the run directory that the user named."""
+def resolve(directory: str | os.PathLike[str], *, train: bool = False) -> Path:
+    """The absolute path of the run directory that the user named, to `train` in or to read."""
     if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
         raise ConfigError(f"The run directory must be a path, not {directory!r}.")
     text = os.fspath(directory)
@@ -27,7 +27,13 @@ def resolve(directory: str | os.PathLike[str]) -> Path:
             f"{text} is a URL, and URLs are not supported yet. Give a folder on a file system "
             "that all workers share."
         )
-    return hooks.observer.directory(Path(text).expanduser().resolve())
+    return hooks.observer.directory(Path(text).expanduser().resolve(), train=train)
+
+
+def is_ours(name: str) -> bool:
+    """Whether this name in a run directory is one that we write."""
+    others = journal.FILE, ".attempts", "report.html"
+    return name in others or bool(_FOLDER_NAME.fullmatch(re.sub(r"^damaged-\d+-", "", name)))
 
 
 @dataclass(frozen=True, order=True)
@@ -100,9 +106,8 @@ def _remove(checkpoint: Checkpoint) -> None:
             if path.parent.resolve() == path.parent:
                 path.unlink(missing_ok=True)
         hooks.observer.reached("prune", checkpoint.step)
-        for inner in sorted({p for path in ours for p in path.parents if folder in p.parents})[
-            ::-1
-        ]:
+        inside = {parent for path in ours for parent in path.parents if folder in parent.parents}
+        for inner in sorted(inside, reverse=True):
             with contextlib.suppress(OSError):  # It holds someone else's file.
                 inner.rmdir()
     # Beside someone else's file the marker stays, or the folder would look like a damaged one.

@@ -60,6 +60,8 @@ def assert_resumes(
                 raise AssertionError(
                     f"The {name} run ended with code {result.exit_code}.\n{result.output}"
                 )
+        if problem := result._moving_directory():
+            raise AssertionError(f"In the interrupted run, {problem}")
         # A script may have several loops, each with a directory.
         folders = sorted(path.name for path in Path(scratch).glob("undisturbed/*")) or ["run"]
         for folder in folders:

@@ -1,7 +1,7 @@
 """Faults, scheduled by where a worker is rather than by the clock."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from signal import SIGTERM
 
 from resilient.errors import ConfigError
@@ -30,6 +30,7 @@ class Fault:
     targets: Sequence[int] | None = None
     delay: float = 0.0
     attempt: int = 0
+    _loop: int | None = field(default=None, repr=False)  # which of the script's loops, if not any
 
     def __post_init__(self) -> None:
         if self.phase not in PHASES:

@@ -4,7 +4,6 @@ import atexit
 import dataclasses
 import os
 import time
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +13,7 @@ from resilient.launch.policy import Tally
 from resilient.launch.process import Message, Parent
 from resilient.launch.supervisor import Supervisor
 from resilient.launch.worker import Request
+from resilient.log import listing
 from resilient.testing._faults import Fault
 
 _parents: dict[bool, Parent] = {}  # kept for the life of the process: the import is the cost
@@ -39,6 +39,9 @@ class Run:
 
     exit_code: int = 0
     attempts: list[Attempt] = field(default_factory=list)
+    # Each step begun, as (attempt, loop, step), and what each loop's directory was called.
+    _begun: set[tuple[int, int, int]] = field(default_factory=set, repr=False)
+    _named: dict[int, set[str]] = field(default_factory=dict, repr=False)
 
     @property
     def output(self) -> str:
@@ -52,10 +55,17 @@ class Run:
     @property
     def steps_lost(self) -> int:
         """How many steps were begun again after a restart."""
-        begun: Counter[int] = Counter()
-        for attempt in self.attempts:
-            begun.update(set().union(*attempt.steps))
-        return begun.total() - len(begun)
+        return len(self._begun) - len({place[1:] for place in self._begun})
+
+    def _moving_directory(self) -> str:
+        """A fault that scratch directories would hide, if the script has it."""
+        paths = next((paths for paths in self._named.values() if len(paths) > 1), None)
+        return (
+            "the script names another run directory at each start, or on each worker, so it would "
+            f"never resume. Use one fixed path.{listing(sorted(paths), 4)}"
+            if paths
+            else ""
+        )
 
 
 def run(
@@ -148,7 +158,7 @@ class Harness(Supervisor):
         return [f for f in self._unfired if f.worker == rank and f.attempt <= number]
 
     def request(self, rank: int, plain: Request) -> Request:
-        pauses = [(fault.phase, fault.step) for fault in self._armed(rank)]
+        pauses = [(fault.phase, fault.step, fault._loop) for fault in self._armed(rank)]
         env = {"RESILIENT_CLOUD": "none", **plain.env}  # A test's faults are its only notices.
         return dataclasses.replace(
             plain, env=env, pauses=pauses, every_step=True, directory=self._directory
@@ -160,15 +170,21 @@ class Harness(Supervisor):
                 self._current.output[rank] += message["text"] + "\n"
             case "step":
                 self._current.steps[rank].append(message["step"])
+                self.result._begun.add(
+                    (len(self.result.attempts), message["loop"], message["step"])
+                )
                 if self._on_step and rank == 0:
                     self._on_step(message["step"])
+            case "opened":
+                self.result._named.setdefault(message["loop"], set()).add(message["path"])
             case "ended":
                 self._current.exit_codes[rank] = message["code"]
             case "paused":
-                self._paused(rank, message["phase"], message["step"])
+                self._paused(rank, message["phase"], message["step"], message["loop"])
 
-    def _paused(self, rank: int, phase: str, step: int | None) -> None:
-        due = [f for f in self._armed(rank) if f.phase == phase and f.step in (None, step)]
+    def _paused(self, rank: int, phase: str, step: int | None, loop: int) -> None:
+        armed = (f for f in self._armed(rank) if f._loop in (None, loop))
+        due = [f for f in armed if f.phase == phase and f.step in (None, step)]
         for fault in due:
             self._unfired.remove(fault)
             self._delayed.append((time.monotonic() + fault.delay, fault))
