@@ -10,6 +10,7 @@ import sys
 import tempfile
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,9 +21,10 @@ PERIOD = 15.0
 
 
 @contextlib.contextmanager
-def ours(folder, *flags):
+def ours(side, folder):
+    flags = ["--cold"] * (side == "cold")
     command = [sys.executable, "-m", "resilient", "run", "--workers=2", *flags, SCRIPT]
-    with subprocess.Popen([*command, "ours", folder], **QUIET) as launcher:
+    with subprocess.Popen([*command, side, folder], **QUIET) as launcher:
         try:
             yield
         finally:
@@ -64,7 +66,7 @@ def tensorflow(folder):
         thread.join()
 
 
-SIDES = {"warm": ours, "cold": lambda folder: ours(folder, "--cold"), "tensorflow": tensorflow}
+SIDES = {"warm": partial(ours, "warm"), "cold": partial(ours, "cold"), "tensorflow": tensorflow}
 
 
 def steps(folder, rank=0):

@@ -16,6 +16,7 @@ from resilient import testing
 
 HERE = Path(__file__).resolve().parent
 LARGE, MANY = (32, 512), (1000, 64)  # arrays, MiB
+MEMORY = {"512 MiB in 32 arrays": LARGE, "512 MiB in 1,000 arrays": (1000, 512)}
 ROUNDS = flags.DEFINE_integer("rounds", 5, "Samples of each figure; 2 fewer of the slow ones.")
 ONLY = flags.DEFINE_list("only", [], "The groups to measure. The rest come from --results.")
 RESULTS = flags.DEFINE_string("results", "build/bench.json", "Where the samples are kept.")
@@ -39,6 +40,14 @@ def states(measure, shapes, rounds, workers=1):
     }
 
 
+def memory(shape, rounds):
+    samples = {"ours": [], "tensorflow": []}
+    for _ in range(rounds):
+        for side, measure in [("ours", "memory"), ("tensorflow", "memory of tensorflow")]:
+            samples[side] += script("states.py", measure, *shape, 1)["rise"]
+    return samples
+
+
 def groups(rounds):
     few = max(rounds - 2, 1)
     tenfold = [(20, 200), (20, 2048), (1000, 64), (10_000, 64)]
@@ -47,10 +56,7 @@ def groups(rounds):
         "saves": lambda: states("saves", [LARGE, MANY], rounds, workers=2),
         "stalls": lambda: states("stalls", [LARGE, MANY], rounds),
         "restores": lambda: states("restores", [LARGE, MANY], rounds),
-        "memory": lambda: {
-            side: [states(measure, [LARGE], 1).popitem()[1]["rise"][0] for _ in range(few)]
-            for side, measure in [("ours", "memory"), ("tensorflow", "memory of tensorflow")]
-        },
+        "memory": lambda: {name: memory(shape, few) for name, shape in MEMORY.items()},
         "steps": lambda: {
             f"{adapter} {ms}": script("steps.py", adapter, ms, n * rounds, workers=2)
             for adapter in ("loop", "keras")

@@ -45,7 +45,8 @@ def comparison(results):
     for title, group in [("Stall for a background save", "stalls"), ("Restore", "restores")]:
         for state, samples in results[group].items():
             yield f"{title}, {state}", *(figure(samples[side], " s", 1, 3) for side in sides)
-    yield "Extra peak memory", *(figure(results["memory"][side], " x state") for side in sides)
+    for state, samples in results["memory"].items():
+        yield f"Extra peak memory, {state}", *(figure(samples[side], " x state") for side in sides)
     for name, samples in results["steps"].items():
         adapter = "`Loop`" if name.startswith("loop") else "Keras"
         title = f"Step time, {adapter}, {np.median(samples['bare']) * 1000:.1f} ms steps"

@@ -134,7 +134,7 @@ def test_precedence():
         "vertex": vertex({"workerpool0": ["vertex:1"]}, "workerpool0", 0),
         "list": {"RESILIENT_HOSTS": "list", "RANK": "0"},
         "algo": sagemaker(["algo"], "algo"),
-        "n9": step(),
+        "n9": step("n9", "1", 1),
     }
     environ = {"JOB_COMPLETION_INDEX": "0"}
     for host, variables in reversed(sources.items()):
@@ -142,6 +142,7 @@ def test_precedence():
         assert Cluster.from_env(environ).workers[0].startswith(f"{host}:")
 
 
+ONE = {"RESILIENT_HOSTS": "a", "RANK": "0"}
 TWO = {"RESILIENT_HOSTS": "a,b"}
 
 
@@ -166,6 +167,18 @@ TWO = {"RESILIENT_HOSTS": "a,b"}
         ({"OMPI_COMM_WORLD_SIZE": "2"}, "OMPI_COMM_WORLD_SIZE"),
         ({"PMI_SIZE": "2"}, "PMI_SIZE"),
         ({"RANK": "1"}, "RANK is 1"),
+        ({"RANK": "3", "WORLD_SIZE": "1"}, "RANK is 3"),
+        ({"SLURM_PROCID": "3", "SLURM_NTASKS": "4"}, "SLURM_PROCID is 3"),
+        (step(STEP_ID="0x"), "SLURM_STEP_ID"),
+        *(
+            (alone | others, words)
+            for alone in (tf_config({"worker": ["a:1"]}, "worker", 0), ONE)
+            for others, words in [
+                (step(), "SLURM_STEP_NUM_TASKS is 3"),
+                ({"OMPI_COMM_WORLD_SIZE": "4"}, "OMPI_COMM_WORLD_SIZE is 4"),
+                ({"JOB_COMPLETION_INDEX": "3"}, "JOB_COMPLETION_INDEX is 3"),
+            ]
+        ),
         (TWO, "Set RANK"),
         (TWO | {"SLURM_PROCID": "0"}, "Set RANK"),
         (TWO | {"RANK": "2"}, "RANK is 2"),

@@ -57,6 +57,16 @@ def test_every_problem_is_told_with_its_remedy(doctor):
         assert remedy in text
 
 
+def test_the_shortest_warning_counts(doctor):
+    assert doctor(".", "--grace_period=1")[0] == 1
+    code, text = doctor(".", "--grace_period=1e9", "--state_mb=1e5", RESILIENT_SIGNALS="USR1@3")
+    assert code == 1 and "does not fit in the 3 s that SIGUSR1 leaves" in text
+
+
+def test_one_worker_in_a_job_of_several_nodes(doctor):
+    assert "has 2 nodes, but this worker is alone" in doctor(SLURM_JOB_NUM_NODES="2")[1]
+
+
 def test_a_host_that_does_not_resolve(doctor, monkeypatch):
     monkeypatch.setattr(command.network, "resolves", lambda host: host != "n2")
     code, text = doctor(RESILIENT_HOSTS="n[1-3]", RANK="0")

@@ -159,3 +159,38 @@ def test_a_second_ctrl_c_or_a_killed_launcher_leaves_no_orphans(launch, signals)
         os.kill(launcher.pid, signals[1])
     assert launcher.wait(60) == (130 if signals[1:] else -9)
     wait_until(lambda: gone(family), 30)
+
+
+@pytest.mark.parametrize(
+    "hosts, ports",
+    [("a,b", [21000, 21001, 21002, 21003]), ("a:5000,b:6000", [5000, 5001, 6000, 6001])],
+)
+def test_the_flag_for_hosts_beats_tf_config(monkeypatch, hosts, ports):
+    alone = {"cluster": {"worker": ["old:1"]}, "task": {"type": "worker", "index": 0}}
+    monkeypatch.setenv("TF_CONFIG", json.dumps(alone))
+    Path("script.py").write_text("import os; print(os.environ['TF_CONFIG']); exit(9)")
+    command = [*RUN, "--workers=2", f"--hosts={hosts}", "--rank=1", "script.py"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    workers = json.loads(result.stdout.splitlines()[0][4:])["cluster"]["worker"]
+    assert workers == [f"{host}:{port}" for host, port in zip("aabb", ports, strict=True)]
+    assert "Worker 2 failed" in result.stderr or "Worker 3 failed" in result.stderr
+
+
+NOTICED = """
+from resilient import hooks
+with open("attempts", "a") as file:
+    file.write("x")
+if os.path.getsize("attempts") < 7:
+    hooks.observer.recorded({"event": "notice", "source": sys.argv[1], "worker": int(sys.argv[2])})
+    sys.exit(143)
+"""
+
+
+@pytest.mark.parametrize(
+    "source, worker, code, attempts",
+    [("my_function", 0, 143, 1), ("SIGTERM", 0, 143, 4), ("Azure Scheduled Events", 1, 0, 7)],
+)
+def test_notices_never_end_in_the_code_of_a_bug(source, worker, code, attempts):
+    """Worker 1 stands for another host's."""
+    result = run(NOTICED, source, str(worker), workers=1)
+    assert (result.returncode, Path("attempts").stat().st_size) == (code, attempts)

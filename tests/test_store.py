@@ -31,7 +31,7 @@ def test_shares_are_even_and_cover_every_byte(sizes, workers):
     blocks = {share.part: share.blocks for share in shares}
     read = {
         entry.name: b"".join(
-            blocks[p][b][start : start + n].tobytes() for p, b, start, n in entry.pieces
+            blocks[p][b].joined()[start : start + n].tobytes() for p, b, start, n in entry.pieces
         )
         for entry in layout.merge([share.entries for share in shares])
     }

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 SCRIPT = """
-import atexit, gzip, json, os, sys, threading, time
+import atexit, gzip, json, logging.config, os, random, sys, threading, time
 warm = "tensorflow" in sys.modules
 attempt = len(open("seen").readlines()) if os.path.exists("seen") else 0
 os.environ["TF_USE_LEGACY_KERAS"] = "0"
@@ -19,8 +19,15 @@ unclosed, zipped = open("unclosed", "a"), gzip.open("zipped", "at")
 for file in (unclosed, zipped):
     print("before", file=file)
 atexit.register(lambda: print("atexit", sys.modules["__main__"].attempt, file=unclosed))
+logging.config.dictConfig({{"version": 1}})
+sys.path.append(os.path.abspath("extra"))
+random.random()
+{before}
 import keras, numpy as np, tensorflow as tf, resilient
 resilient.init()
+assert not (logging.getLogger("resilient").disabled or tf.get_logger().disabled)
+tf.summary.create_file_writer(f"events/{{attempt}}").set_as_default()
+tf.summary.write("buffered", 1.0, 0)
 threading.Thread(target=lambda: (time.sleep(0.2), print("thread", file=zipped))).start()
 draw = np.random.rand()
 seen = [warm, keras.config.max_epochs(), __name__, __file__, sys.argv, sys.path[0], draw]
@@ -30,8 +37,8 @@ sys.exit(143 if attempt < {restarts} else 0)
 """
 
 
-def launch(*flags, epochs="7", restarts=2, env=None):
-    Path("script.py").write_text(SCRIPT.format(epochs=epochs, restarts=restarts))
+def launch(*flags, epochs="7", restarts=2, env=None, before=""):
+    Path("script.py").write_text(SCRIPT.format(epochs=epochs, restarts=restarts, before=before))
     command = [sys.executable, "-m", "resilient", "run", *flags, "script.py", "a b"]
     env = {**os.environ, **(env or {})}
     result = subprocess.run(command, capture_output=True, text=True, timeout=300, env=env)
@@ -47,6 +54,24 @@ def test_a_warm_restart_is_like_a_cold_start(tmp_path):
     assert len({each[-1] for each in seen}) == 3
     assert Path("unclosed").read_text() == "".join(f"before\natexit {n}\n" for n in range(3))
     assert gzip.decompress(Path("zipped").read_bytes()) == b"before\nthread\n" * 3
+    assert [b"buffered" in path.read_bytes() for path in Path("events").glob("*/*")] == [True] * 3
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", ["import numpy; numpy.random.seed(1)", "random.seed(1)"])
+def test_a_seed_before_the_imports_means_cold_starts(seed):
+    seen, output = launch(before=seed, restarts=1)
+    assert [each[0] for each in seen] == [False, False]
+    assert "seed after the imports" in output
+    assert (seen[0][-1] == seen[1][-1]) == ("numpy" in seed)
+
+
+@pytest.mark.long
+def test_the_scripts_own_modules_come_first():
+    Path("own").mkdir()
+    Path("own/humanize.py").write_text("mine = True")  # Orbax imports one of this name.
+    seen, _ = launch(before="sys.path.insert(1, 'own'); from humanize import mine", restarts=1)
+    assert [each[0] for each in seen] == [False, True]
 
 
 @pytest.mark.long

@@ -3,6 +3,7 @@
 Each worker writes "pid step time" after every step to DIRECTORY/steps-RANK.
 """
 
+import atexit
 import json
 import os
 import sys
@@ -23,7 +24,7 @@ rank = json.loads(os.environ["TF_CONFIG"])["task"]["index"]
 flags.FLAGS.mark_as_parsed()
 BATCH = 64
 
-if side == "ours":
+if side != "tensorflow":
     import resilient
 
     strategy = resilient.init()
@@ -50,7 +51,9 @@ def replica_step(x, y):
 
 train_step = tf.function(lambda batch: strategy.run(replica_step, batch))
 
-if side == "ours":
+if side != "tensorflow":
+    if side == "cold":  # It exits as abruptly as TensorFlow's side.
+        atexit.register(os._exit, 143)
     data = resilient.data.indexed((images, labels), BATCH)
     with resilient.Loop(directory / "run", {"m": model, "o": optimizer, "data": data}) as loop:
         for step in loop.steps(10**9):
@@ -59,7 +62,7 @@ if side == "ours":
 else:
     checkpoint = tf.train.Checkpoint(model=model, optimizer=optimizer)
     manager = tf.train.CheckpointManager(checkpoint, directory / f"run-{rank}", max_to_keep=1)
-    config = tf.distribute.experimental.TerminationConfig(exit_fn=lambda: sys.exit(143))
+    config = tf.distribute.experimental.TerminationConfig(exit_fn=lambda: os._exit(143))
     handler = tf.distribute.experimental.PreemptionCheckpointHandler(
         strategy.cluster_resolver, manager, termination_config=config
     )

@@ -14,4 +14,5 @@ trap 'umount /etc/hosts; rm "$hosts"' EXIT
 echo "127.0.0.1 localhost n1 n2 $HOSTNAME" >"$hosts"
 mount --bind "$hosts" /etc/hosts
 
-CLUSTER_TOOLS=$PWD/.tools RESILIENT_CLOUD=none "$1" -m pytest tests/clusters "${@:2}"
+CLUSTER_TOOLS=$PWD/.tools RESILIENT_CLOUD=none "$1" -m pytest -m clusters tests/clusters tests/test_cluster.py \
+    "${@:2}"

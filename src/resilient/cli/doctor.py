@@ -18,11 +18,11 @@ from pathlib import Path
 
 from absl import flags
 
-from resilient.cluster import Cluster, network
+from resilient.cluster import Cluster, network, slurm
 from resilient.errors import CheckpointError, ConfigError, ResilientError
 from resilient.log import listing
 from resilient.loop.options import Options
-from resilient.notices.sources import describe_defaults
+from resilient.notices.sources import describe_defaults, least_warnings
 from resilient.protocol.countdown import EXIT_SECONDS, Countdown
 from resilient.runtime import devices, rendezvous
 from resilient.store import directory as run_directory
@@ -76,7 +76,9 @@ def _cluster() -> _Rows:
         yield "cluster", f"an evaluator, from {source}: it runs alone and follows checkpoints"
     elif count == 1:
         yield "cluster", f"1 worker, from {source}" if source else "1 worker: none is described"
-        if not source and "SLURM_JOB_ID" in os.environ:
+        if doubt := slurm.doubt(os.environ):
+            yield "", doubt
+        elif not source and "SLURM_JOB_ID" in os.environ:
             yield "", "This is no Slurm step. For one worker a task, start it with srun."
     else:
         yield "cluster", f"{count} workers, from {source}:{listing(list(cluster.workers), 8)}"
@@ -167,10 +169,17 @@ def _storage(name: str, options: Options, state_mb: float | None) -> _Rows:
     countdown.notice(0, options.grace_period)
     allowed = countdown.until_killed(0)
     within = f"{allowed:g} s" if options.grace_period else f"an assumed {allowed:g} s"
+    for source, seconds in least_warnings(os.environ).items():
+        if seconds < allowed:
+            allowed, within = seconds, f"the {seconds:g} s that {source} leaves"
+    if allowed <= EXIT_SECONDS:
+        raise ConfigError(
+            f"No save fits in {within}, as exiting takes {EXIT_SECONDS:g} s. Get a longer warning."
+        )
     # Workers split a save, but may also share the storage's bandwidth, so no gain is counted.
     countdown.measured_save((size or 1) / speed)
     if not size:
-        most = max(allowed - EXIT_SECONDS, 0) / countdown.save_seconds(0)
+        most = (allowed - EXIT_SECONDS) / countdown.save_seconds(0)
         yield "save", f"up to about {most:,.0f} MB of state would fit in {within}"
         return
     needed = countdown.save_seconds(0) + EXIT_SECONDS

@@ -33,6 +33,12 @@ def define(values: flags.FlagValues) -> None:
 def main(values: flags.FlagValues, argv: list[str]) -> int:
     if not argv:
         raise flags.Error("Name the script to run.")
+    hosts = os.environ.get("RESILIENT_HOSTS", "") if values.hosts is None else values.hosts
+    if not hosts.strip() and (values.hosts is not None or values.rank):
+        raise flags.Error("--hosts must list all hosts, such as a,b or n[1-4].")
+    if values.hosts:  # The flag comes before these.
+        for name in ("TF_CONFIG", "CLUSTER_SPEC"):
+            os.environ.pop(name, None)
     given = {"RESILIENT_HOSTS": values.hosts, "RANK": values.rank}
     os.environ.update({name: str(value) for name, value in given.items() if value is not None})
     launcher = _Launcher(argv, values.workers, cold=values.cold)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from resilient.cluster import hosts, kubernetes, sagemaker, slurm, tf_config
+from resilient.cluster import hosts, kubernetes, peers, sagemaker, slurm, tf_config
 from resilient.cluster.found import Found, Reader
 
 # In order of precedence: what was written for this process comes before what a scheduler implies.
@@ -45,7 +45,9 @@ class Cluster:
         # Templates leave a variable empty to mean that it isn't set.
         settings = {name: value.strip() for name, value in given.items() if value.strip()}
         found = next(filter(None, (read(settings) for read in _READERS)), None)
-        if found is None:
-            found = Found("", cls.workers, 0)
-            hosts.check_launcher(settings, found)
+        found = found or Found("", cls.workers, 0)
+        if len(found.workers) == 1 and not found.evaluator:
+            peers.check(
+                settings, found, peers.RANKS if slurm.is_step(settings) else peers.LAUNCHERS
+            )
         return cls(found.workers, found.rank, found.chief_job, found.evaluator, found.source)

@@ -5,15 +5,9 @@ import math
 import re
 
 from resilient.cluster.found import Environ, Found, addresses, number
+from resilient.cluster.peers import RANKS
 from resilient.errors import ConfigError
 
-# Each rank with its size, innermost launcher first: torchrun may itself run in a pod or a step.
-_LAUNCHERS = {
-    "RANK": "WORLD_SIZE",
-    "OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_SIZE",
-    "PMI_RANK": "PMI_SIZE",
-}
-_RANKS = {**_LAUNCHERS, "JOB_COMPLETION_INDEX": "", "SLURM_PROCID": "SLURM_STEP_NUM_TASKS"}
 _ENTRY = re.compile(r"(?:[^\s,\[\]]|\[[^\[\]]*\])+")
 _GROUP = re.compile(r"\[([^\[\]:]*)\]")  # With a colon, it is an IPv6 address.
 _MOST_HOSTS = 65536
@@ -24,19 +18,17 @@ def read(environ: Environ) -> Found | None:
         return None
     entries = expand_hosts(environ["RESILIENT_HOSTS"])
     workers = addresses(entries, "RESILIENT_HOSTS", environ)
-    names = [name for name in _RANKS if name in environ]
+    names = [name for name in RANKS if name in environ]
     if "SLURM_STEP_NUM_TASKS" not in environ and "SLURM_PROCID" in names:
         names.remove("SLURM_PROCID")  # A batch script has it too.
     if not names:
         if len(workers) > 1:
             raise ConfigError(
                 f"RESILIENT_HOSTS lists {len(workers)} workers, but nothing says which one this "
-                "is. Set RANK to its place in the list, from 0."
+                "is. Set RANK, or resilient run's --rank, to its place in the list, from 0."
             )
-        found = Found("RESILIENT_HOSTS", workers, 0)
-        check_launcher(environ, found)
-        return found
-    name, size = names[0], _RANKS[names[0]]
+        return Found("RESILIENT_HOSTS", workers, 0)
+    name, size = names[0], RANKS[names[0]]
     if size in environ and number(environ, size) != len(workers):
         raise ConfigError(
             f"{size} is {environ[size]}, but RESILIENT_HOSTS lists {len(workers)}. Give one entry "
@@ -48,25 +40,6 @@ def read(environ: Environ) -> Found | None:
             "Give one entry a worker."
         )
     return Found(f"RESILIENT_HOSTS and {name}", workers, rank)
-
-
-def check_launcher(environ: Environ, found: Found) -> None:
-    """Refuses processes of torchrun or mpirun that `found` doesn't account for."""
-    for rank, size in _LAUNCHERS.items():
-        if size in environ:
-            name, fits = size, number(environ, size) in (1, len(found.workers))
-        elif rank in environ:
-            name, fits = rank, number(environ, rank) < len(found.workers)
-        else:
-            continue
-        if not fits:
-            listed = f"{found.source} has {len(found.workers)}"
-            known = listed if found.source else "no hosts are listed"
-            raise ConfigError(
-                f"{name} is {environ[name]}, so there are several workers, but {known}. "
-                f"Set RESILIENT_HOSTS to one host a worker, in rank order, or unset {name} to "
-                "run alone."
-            )
 
 
 def expand_hosts(text: str, name: str = "RESILIENT_HOSTS") -> list[str]:

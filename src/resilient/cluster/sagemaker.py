@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from resilient.cluster import hosts
+from resilient.cluster import peers
 from resilient.cluster.found import Environ, Found, addresses, parse_json
 from resilient.errors import ConfigError
 
@@ -30,5 +30,5 @@ def _found(environ: Environ, names: Any, field: str, mine: Any, my_field: str) -
     if mine not in names:
         raise ConfigError(f"{my_field} is {mine!r}, which is not among {field}: {names}.")
     found = Found(field, addresses(names, field, environ), names.index(mine))
-    hosts.check_launcher(environ, found)
+    peers.check(environ, found)
     return found

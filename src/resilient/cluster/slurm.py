@@ -2,7 +2,7 @@
 
 import re
 
-from resilient.cluster import hosts
+from resilient.cluster import hosts, peers
 from resilient.cluster.found import Environ, Found, addresses, number
 from resilient.errors import ConfigError
 
@@ -11,10 +11,7 @@ _SPECIAL_STEPS = 0xFFFFFFF0  # Ids from here up are the batch script, salloc's s
 
 
 def read(environ: Environ) -> Found | None:
-    if not any(name in environ for name in (_NODES, _COUNTS, _TASKS)):
-        return None
-    step = environ.get("SLURM_STEP_ID", "0")
-    if not step.isdecimal() or int(step) >= _SPECIAL_STEPS:
+    if not any(name in environ for name in (_NODES, _COUNTS, _TASKS)) or not is_step(environ):
         return None
     tasks = number(environ, _TASKS)
     if tasks > 1 and environ.get("SLURM_HET_SIZE", "1") != "1":
@@ -31,8 +28,26 @@ def read(environ: Environ) -> Found | None:
         )
     entries = [node for node, count in zip(nodes, counts, strict=True) for _ in range(count)]
     found = Found("the Slurm step", addresses(entries, _NODES, environ), _rank(environ, counts))
-    hosts.check_launcher(environ, found)
+    peers.check(environ, found)
     return found
+
+
+def is_step(environ: Environ) -> bool:
+    step = environ.get("SLURM_STEP_ID", "0")
+    if step.startswith("-") or step.isalpha():  # other spellings of the special ones
+        return False
+    return "SLURM_STEP_ID" not in environ or number(environ, "SLURM_STEP_ID") < _SPECIAL_STEPS
+
+
+def doubt(environ: Environ) -> str:
+    """For a worker that is alone: why that may be a mistake."""
+    nodes = environ.get("SLURM_JOB_NUM_NODES", "1")
+    if nodes in ("", "1"):
+        return ""
+    return (
+        f"This Slurm job has {nodes} nodes, but this worker is alone. To train on all, start them "
+        "with one srun; with one srun a node, set RESILIENT_HOSTS and RANK."
+    )
 
 
 def _counts(text: str) -> list[int]:

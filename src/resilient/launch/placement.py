@@ -7,6 +7,7 @@ import socket
 from collections.abc import Iterator
 
 from resilient.cluster import Cluster
+from resilient.cluster.found import check_distinct
 
 _REJOIN_SECONDS = "3600"  # Replacing a machine takes longer than starting a job.
 
@@ -27,18 +28,24 @@ class Placement:
             patience = {
                 "RESILIENT_JOIN_TIMEOUT": os.environ.get("RESILIENT_JOIN_TIMEOUT", _REJOIN_SECONDS)
             }
-            yield [config | patience for config in self._describe(list(self._spread()))]
+            yield [config | patience for config in self._describe(self._spread())]
         else:
             with _reserved_ports(len(self.ranks)) as ports:
                 yield self._describe([f"127.0.0.1:{port}" for port in ports])
 
-    def _spread(self) -> Iterator[str]:
-        """Launchers' ports count up by one, so each moves past the workers before it."""
+    def _spread(self) -> list[str]:
+        """A launcher's workers count up from its port."""
         count = len(self.ranks)
-        for number, address in enumerate(self._launchers.workers):
-            host, port = address.rsplit(":", 1)
-            first = int(port) + number * (count - 1)
-            yield from (f"{host}:{first + index}" for index in range(count))
+        places = [address.rsplit(":", 1) for address in self._launchers.workers]
+        # Default ports count up by one, so each has to move past the workers before it.
+        default = len({int(port) - number for number, (_, port) in enumerate(places)}) == 1
+        addresses = [
+            f"{host}:{int(port) + default * number * (count - 1) + index}"
+            for number, (host, port) in enumerate(places)
+            for index in range(count)
+        ]
+        check_distinct(addresses, f"The list of hosts, with {count} ports from each entry's,")
+        return addresses
 
     def _describe(self, addresses: list[str]) -> list[dict[str, str]]:
         tasks = ({"type": "worker", "index": rank} for rank in self.ranks)

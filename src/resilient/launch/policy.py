@@ -24,6 +24,7 @@ class Tally:
     progress: bool = False
     restored: int = 0
     saved: int = 0
+    noticed: set[int] = field(default_factory=set)  # the workers, of any host, that got a notice
     _in_loop: set[int] = field(default_factory=set)
     _restored: dict[int, int] = field(default_factory=dict)
     _left_loop: set[int] = field(default_factory=set)
@@ -39,6 +40,8 @@ class Tally:
             case "save":
                 self.progress |= message["step"] > self._restored.get(rank, 0)
                 self.saved = message["step"]
+            case "notice":
+                self.noticed.add(message["worker"])
             case "exit":
                 self._left_loop.add(rank)
                 if message["reason"] in ("preempted", "lost"):

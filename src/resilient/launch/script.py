@@ -1,6 +1,7 @@
 """Runs a script in a forked process as `python script.py` would, from its start to its exit."""
 
 import atexit
+import builtins
 import contextlib
 import ctypes
 import gc
@@ -30,15 +31,18 @@ def importing_library() -> Iterator[None]:
 
 
 def _files() -> list[Any]:
-    """The file objects that aren't frozen."""
-    return [each for each in gc.get_objects() if issubclass(type(each), _FILE)]
+    """The file objects that aren't frozen. TensorFlow itself may hold a summary writer."""
+    objects = gc.get_objects()
+    kinds = set(map(type, objects))
+    files = {k for k in kinds if issubclass(k, _FILE) or k.__name__ == "ResourceSummaryWriter"}
+    return [each for each in objects if type(each) in files]
 
 
 def run(argv: list[str], *, quick_exit: bool) -> None:
     """Unlike `runpy`, leaves `__main__` in place for threads and `atexit`."""
     path = os.path.abspath(argv[0])
     main = types.ModuleType("__main__")
-    main.__file__ = path
+    vars(main).update(__file__=path, __cached__=None, __builtins__=builtins)
     main.__loader__ = importlib.machinery.SourceFileLoader("__main__", path)
     _keep_alive.append(sys.modules.pop("__main__"))
     inherited = set(sys.modules)

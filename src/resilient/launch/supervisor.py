@@ -67,16 +67,20 @@ class Supervisor:
             if signal.SIGINT in self._signals:
                 return _INTERRUPTED_CODE
             if tally.error:
-                self.say("Worker {} failed with code {}; not restarting.".format(*tally.error))
-                return tally.error[1]
+                rank, code = self.placement.ranks[tally.error[0]], tally.error[1]
+                self.say(f"Worker {rank} failed with code {code}; not restarting.")
+                return code
             if self._stopping:
                 return tally.restart_code
             # Another host may have made the save, which then shows only in the next restore.
-            fruitless = 0 if tally.progress or tally.restored > furthest else fruitless + 1
+            if tally.progress or tally.restored > furthest:
+                fruitless = 0
+            elif tally.noticed <= set(self.placement.ranks):  # Another host may be going away.
+                fruitless += 1
             furthest = max(furthest, tally.restored, tally.saved)
             if fruitless > FRUITLESS_RESTARTS:
                 self.say(f"Giving up: {FRUITLESS_RESTARTS} restarts in a row saved no new step.")
-                return 1
+                return tally.restart_code if tally.noticed else 1
             ends = ", ".join(_describe(code) for _, code in sorted(tally.codes.items()))
             self.say(f"The workers ended ({ends}); restarting.")
 

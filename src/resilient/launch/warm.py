@@ -33,11 +33,11 @@ class Starter:
 
     def heard(self, rank: int, message: Message) -> None:
         if message["event"] == "unfit":
-            self._stay_cold("the script now sets other environment variables before its imports")
+            self._stay_cold(message["reason"])
         elif message["event"] == "imports":
             self._reports[rank] = imports = message["imports"]
             if any(other != imports for other in self._reports.values()):
-                self._stay_cold("the workers set different environment variables before imports")
+                self._stay_cold("the workers set different environments before their imports")
             elif self.warm and len(self._reports) == self._workers:
                 self._warm_parent = Parent(imports)
 

@@ -16,7 +16,6 @@ from typing import Any
 
 from resilient import hooks
 from resilient.launch import imports, script
-from resilient.launch.scratch import Scratch
 from resilient.launch.tracing import Tracer
 
 _PROGRESS_SECONDS = 0.1
@@ -46,7 +45,11 @@ class _Reporter(hooks.Observer):
         self._pausing = threading.Lock()
         self._next_progress = 0.0
         self.watch: imports.Watch | None = None
-        self._scratch = request.directory and Scratch(request.directory, request.spare_before)
+        self._scratch = None
+        if request.directory:
+            from resilient.launch.scratch import Scratch  # Other runs import absl when they like.
+
+            self._scratch = Scratch(request.directory, request.spare_before)
         self._named: dict[Path, Path] = {}  # what the script called each run directory
         self._loops: dict[Path, int] = {}
         self._loop = 0

@@ -18,7 +18,7 @@ _FIRST_SECONDS = 130.0  # The first request turns the service on.
 
 def sources(environ: Mapping[str, str]) -> list[Source]:
     server = Server(environ, "169.254.169.254", "RESILIENT_AZURE_ENDPOINT")
-    return [Source("Azure Scheduled Events", _Events(server).ask, 1.0)]
+    return [Source("Azure Scheduled Events", _Events(server).ask, 1.0, least_warning=30.0)]
 
 
 class _Events:

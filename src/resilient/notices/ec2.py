@@ -17,7 +17,7 @@ def sources(environ: Mapping[str, str]) -> list[Source]:
     if environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true":
         return []
     server = Server(environ, "169.254.169.254", "AWS_EC2_METADATA_SERVICE_ENDPOINT")
-    return [Source("EC2 spot interruption", _Spot(server).ask, 2.0)]
+    return [Source("EC2 spot interruption", _Spot(server).ask, 2.0, least_warning=120.0)]
 
 
 class _Spot:

@@ -30,7 +30,7 @@ def sources(environ: Mapping[str, str]) -> list[Source]:
         )
 
     return [
-        Source("Google preemption", preempted, 1.0),
+        Source("Google preemption", preempted, 1.0, least_warning=_PREEMPTION_SECONDS),
         Source("Google maintenance", maintenance, 1.0),
     ]
 

@@ -4,13 +4,16 @@ import os
 import signal
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
+from inspect import iscoroutinefunction
 
 from resilient.notices import cloud, file, signals, slurm, time_limit
 from resilient.notices.polling import Source
 
 Choice = signal.Signals | str | os.PathLike[str] | timedelta | Callable[[], float | bool | None]
 
-CHOICES = "a list of signals (signal.SIGUSR1, SIGUSR2, SIGTERM), paths, timedeltas and functions"
+CHOICES = (
+    "a list of signals (signal.SIGUSR1, SIGUSR2, SIGTERM), paths, timedeltas and plain functions"
+)
 
 
 def is_choice(value: object) -> bool:
@@ -20,7 +23,7 @@ def is_choice(value: object) -> bool:
         return value > timedelta(0)
     if isinstance(value, str):  # A signal's name is hardly meant as a file's.
         return bool(value) and not {value, f"SIG{value}"} & signal.Signals.__members__.keys()
-    return isinstance(value, os.PathLike) or callable(value)
+    return isinstance(value, os.PathLike) or (callable(value) and not iscoroutinefunction(value))
 
 
 def chosen_signals(choices: Iterable[Choice]) -> list[signal.Signals]:
@@ -47,6 +50,14 @@ def describe_defaults(environ: Mapping[str, str]) -> list[str]:
     return names + [source.name for source in to_poll((), environ)]
 
 
+def least_warnings(environ: Mapping[str, str]) -> dict[str, float]:
+    """The seconds that default sources leave, where the grace period has no say in it."""
+    found = {number.name: seconds for number, seconds in signals.defaults(environ).items()}
+    found |= {source.name: source.least_warning for source in to_poll((), environ)}
+    return {name: seconds for name, seconds in found.items() if seconds}
+
+
 def outlasts_a_restart(source: str, *, here: bool) -> bool:
     """Whether this host's workers would only get the same notice again."""
-    return source.endswith("time limit") or (here and source.startswith(("Google", "EC2", "Azure")))
+    passing = source in signal.Signals.__members__ or source.startswith(("the file", "an earlier"))
+    return source.endswith("time limit") or (here and not passing)

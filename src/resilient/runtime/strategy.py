@@ -11,7 +11,7 @@ from types import TracebackType
 import tensorflow as tf
 
 from resilient import hooks
-from resilient.cluster import Cluster, network
+from resilient.cluster import Cluster, network, slurm
 from resilient.errors import RESTART_CODE, ConfigError, Preempted
 from resilient.log import log
 from resilient.notices import signals
@@ -48,6 +48,8 @@ def init(*, join_timeout: float | None = None) -> tf.distribute.MultiWorkerMirro
             _made = _create(cluster)
             keras_workers.enable()
             return _made
+        if not several and (doubt := slurm.doubt(os.environ)):
+            log.warning("%s", doubt)
         if private.runtime_started():
             if several:
                 raise ConfigError(_TOO_LATE)

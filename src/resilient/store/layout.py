@@ -1,5 +1,7 @@
 """Which worker writes which bytes, and in which block of its part."""
 
+import contextlib
+import mmap
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
@@ -13,7 +15,28 @@ from resilient.store.manifest import Entry, Piece
 _SMALL = 1 << 20
 _LARGEST_BLOCK = 1 << 30
 _PACKED_BLOCK = 8 << 20
+_HUGE_PAGE = 2 << 20
 _ALIGNMENT = 64  # so that an array can be read where it lies
+
+
+@dataclass
+class Block:
+    """Bytes that go in one file. They are copied together only when it is written."""
+
+    chunks: list[np.ndarray]
+
+    @property
+    def size(self) -> int:
+        return sum(chunk.size for chunk in self.chunks)
+
+    def joined(self) -> np.ndarray:
+        if len(self.chunks) == 1:
+            return self.chunks[0]
+        # Not from malloc, which would keep the memory, once for each thread that has saved.
+        memory = mmap.mmap(-1, self.size + _HUGE_PAGE, mmap.MAP_PRIVATE)
+        with contextlib.suppress(AttributeError, OSError):  # Small pages are slower to fill.
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        return np.concatenate(self.chunks, out=np.frombuffer(memory, np.uint8, self.size))
 
 
 @dataclass
@@ -21,7 +44,7 @@ class Share:
     """What one worker writes."""
 
     part: str
-    blocks: dict[str, np.ndarray] = field(default_factory=dict)
+    blocks: dict[str, Block] = field(default_factory=dict)
     placed: list[tuple[str, Array, tuple[Piece, ...], int | None]] = field(default_factory=list)
 
     @property
@@ -85,7 +108,7 @@ class _Builder:
     def _place(self, data: np.ndarray) -> Piece:
         if data.size >= _SMALL:
             block = f"large{len(self._share.blocks)}"
-            self._share.blocks[block] = data
+            self._share.blocks[block] = Block([data])
             return Piece(self._share.part, block, 0, data.size)
         if self._filled >= _PACKED_BLOCK:
             self._packs.append([])
@@ -98,5 +121,5 @@ class _Builder:
 
     def finish(self) -> Share:
         for number, pack in enumerate(self._packs):
-            self._share.blocks[f"packed{number}"] = np.concatenate(pack)
+            self._share.blocks[f"packed{number}"] = Block(pack)
         return self._share

@@ -15,13 +15,10 @@ import tensorstore
 from absl import logging as absl_logging
 
 from resilient.store import files
+from resilient.store.layout import Block
 from resilient.store.manifest import block_file
 
-# Orbax asks JAX which process it is, and JAX would take the accelerators' memory to answer.
-if not jax.config.values["jax_platforms"]:
-    jax.config.update("jax_platforms", "cpu")
-
-
+_PACKS_AT_ONCE = 3  # Each is a copy, until it is written.
 _calls: list[object] = []  # ours to Orbax that are under way
 
 
@@ -35,20 +32,32 @@ absl_logging.get_absl_logger().addFilter(_is_worth_showing)
 
 
 class _BlockHandler(ocp.type_handlers.NumpyHandler):
-    def __init__(self, threads: int) -> None:
+    def __init__(self, blocks: Mapping[str, Block], threads: int) -> None:
         # Our blocks never change, so Orbax's defensive copy would be wasted.
         super().__init__(deepcopy_host_arrays=False)
+        self._blocks = blocks
         self._context = tensorstore.Context({"file_io_concurrency": {"limit": threads}})
 
     async def serialize(self, values: Any, infos: Any, args: Any = None) -> Any:
+        """`values` only have the blocks' shapes."""
         infos = [info.replace(ts_context=self._context) for info in infos]
-        return await super().serialize(values, infos, args)
+        whole = [info for info in infos if len(self._blocks[info.name].chunks) == 1]
+        futures = await self._begin(whole) if whole else []
+        packs: list[Any] = []
+        for info in (info for info in infos if len(self._blocks[info.name].chunks) > 1):
+            if len(packs) == _PACKS_AT_ONCE:
+                packs.pop(0).result()
+            packs += await self._begin([info])
+        return [*futures, *packs]
+
+    async def _begin(self, infos: list[Any]) -> Any:
+        return await super().serialize([self._blocks[info.name].joined() for info in infos], infos)
 
 
-def _checkpointer(threads: int) -> ocp.Checkpointer:
+def _checkpointer(blocks: Mapping[str, Block], threads: int) -> ocp.Checkpointer:
     handlers = ocp.type_handlers
     registry = handlers.create_type_handler_registry(
-        (np.ndarray, _BlockHandler(threads)),
+        (np.ndarray, _BlockHandler(blocks, threads)),
         (jax.Array, handlers.ArrayHandler(array_metadata_store=None)),  # Orbax warns without it.
     )
     # With these options a block is one file of its bytes, which `load` reads with no copy.
@@ -61,6 +70,9 @@ def _checkpointer(threads: int) -> ocp.Checkpointer:
 @contextlib.contextmanager
 def _calling_orbax(path: Path) -> Iterator[Path]:
     """Gives another name for `path`: Orbax takes it for a pattern, so "[" or "\\" misleads it."""
+    # Orbax asks JAX which process it is, and JAX would take the accelerators' memory to answer.
+    if not jax.config.values["jax_platforms"]:
+        jax.config.update("jax_platforms", "cpu")
     descriptor = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
     _calls.append(path)
     try:
@@ -71,14 +83,16 @@ def _calling_orbax(path: Path) -> Iterator[Path]:
         os.close(descriptor)
 
 
-def write(path: Path, blocks: Mapping[str, np.ndarray], *, urgent: bool = True) -> dict[str, int]:
+def write(path: Path, blocks: Mapping[str, Block], *, urgent: bool = True) -> dict[str, int]:
     """Writes `blocks` durably. Gives the size of each file, by its path in the checkpoint."""
     if not blocks:
         return {}
     # Orbax's own 128 threads would crowd training off the cores.
     cores = os.cpu_count() or 1
+    threads = max(2 * cores, 8) if urgent else max(cores // 2, 1)
+    shapes = {name: np.broadcast_to(np.uint8(0), block.size) for name, block in blocks.items()}
     with _calling_orbax(path) as alias:
-        _checkpointer(max(2 * cores, 8) if urgent else max(cores // 2, 1)).save(alias, dict(blocks))
+        _checkpointer(blocks, threads).save(alias, shapes)
     written = sorted(path.rglob("*"))
     for each in [*written, path, path.parent]:
         files.sync(each)
@@ -92,4 +106,4 @@ def write(path: Path, blocks: Mapping[str, np.ndarray], *, urgent: bool = True) 
 def warm_up() -> None:
     """Pays for Orbax's first use, so that the save after a notice doesn't."""
     with contextlib.suppress(OSError, ValueError), tempfile.TemporaryDirectory() as folder:
-        write(Path(folder, "part-0"), {"packed0": np.zeros(1, np.uint8)})
+        write(Path(folder, "part-0"), {"packed0": Block([np.zeros(1, np.uint8)])})

@@ -137,7 +137,7 @@ class Harness(Supervisor):
         if parent is None or not parent.alive:
             quiet = {"TF_CPP_MIN_LOG_LEVEL": "1", **os.environ}
             parent = _parents[self._cold] = Parent(
-                () if self._cold else [("tensorflow", {})], quiet
+                () if self._cold else [("tensorflow", {}, [])], quiet
             )
             atexit.register(parent.close)
         if obstacle := parent.obstacle():
