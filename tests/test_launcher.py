@@ -79,16 +79,6 @@ def test_several_workers_on_one_of_several_hosts():
     ]
 
 
-@pytest.mark.parametrize(
-    "source, starts", [("the time limit", 1), ("EC2 spot interruption", 1), ("SIGTERM", 4)]
-)
-def test_a_notice_that_would_come_again_is_not_restarted(source, starts):
-    notice = {"event": "notice", "source": source, "worker": 0}
-    body = f"from resilient import hooks\nhooks.observer.recorded({notice})\nprint('up')\nexit(143)"
-    result = run(body, workers=1)
-    assert (result.returncode, result.stdout.count("up")) == (143 if starts == 1 else 1, starts)
-
-
 def test_sigusr1_is_passed_on(launch):
     Path("script.py").write_text(
         "import signal, sys, time\nsignal.signal(signal.SIGUSR1, lambda *_: sys.exit(0))\n"
@@ -188,7 +178,13 @@ if os.path.getsize("attempts") < 7:
 
 @pytest.mark.parametrize(
     "source, worker, code, attempts",
-    [("my_function", 0, 143, 1), ("SIGTERM", 0, 143, 4), ("Azure Scheduled Events", 1, 0, 7)],
+    [
+        ("the time limit", 1, 143, 1),
+        ("EC2 spot interruption", 0, 143, 1),
+        ("my_function", 0, 143, 1),
+        ("SIGTERM", 0, 143, 4),
+        ("Azure Scheduled Events", 1, 0, 7),
+    ],
 )
 def test_notices_never_end_in_the_code_of_a_bug(source, worker, code, attempts):
     """Worker 1 stands for another host's."""

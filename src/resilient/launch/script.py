@@ -34,7 +34,7 @@ def _files() -> list[Any]:
     """The file objects that aren't frozen. TensorFlow itself may hold a summary writer."""
     objects = gc.get_objects()
     kinds = set(map(type, objects))
-    files = {k for k in kinds if issubclass(k, _FILE) or k.__name__ == "ResourceSummaryWriter"}
+    files = {k for k in kinds if issubclass(k, _FILE) or k.__name__ == "_ResourceSummaryWriter"}
     return [each for each in objects if type(each) in files]
 
 
