@@ -10,7 +10,6 @@ import sys
 import tempfile
 import threading
 import time
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -32,7 +31,7 @@ def ours(side, folder):
 
 
 @contextlib.contextmanager
-def tensorflow(folder):
+def tensorflow(side, folder):
     """Restarts the workers at once: after a kill it doesn't even wait for the other to notice."""
     done = threading.Event()
 
@@ -47,7 +46,7 @@ def tensorflow(folder):
             for rank in (0, 1):
                 config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": rank}})
                 env = {**os.environ, "TF_CONFIG": config, "GCE_METADATA_IP": "127.0.0.1:9"}
-                command = [sys.executable, SCRIPT, "tensorflow", folder]
+                command = [sys.executable, SCRIPT, side, folder]
                 workers.append(subprocess.Popen(command, env=env, **QUIET))
             while not done.wait(0.01):
                 codes = [worker.poll() for worker in workers]
@@ -66,7 +65,7 @@ def tensorflow(folder):
         thread.join()
 
 
-SIDES = {"warm": partial(ours, "warm"), "cold": partial(ours, "cold"), "tensorflow": tensorflow}
+SIDES = {"warm": ours, "cold": ours, "tensorflow": tensorflow, "tensorflow, own exit": tensorflow}
 
 
 def steps(folder, rank=0):
@@ -89,7 +88,7 @@ def await_worker(folder, after=None):
 def trial(side, signals):
     """Sends a signal to worker 1 every 15 s, or as soon after as it trains again."""
     with tempfile.TemporaryDirectory() as folder:
-        with SIDES[side](folder):
+        with SIDES[side](side, folder):
             pid = await_worker(folder)
             time.sleep(8 if side == "warm" else 2)  # The launcher is still importing TensorFlow.
             sent = []
@@ -115,7 +114,7 @@ def measure(rounds):
     results = {side: {} for side in SIDES}
     for _ in range(rounds):
         for side, samples in results.items():
-            signals = [signal.SIGTERM] + [signal.SIGKILL] * (side != "cold")
+            signals = [signal.SIGTERM] + [signal.SIGKILL] * (side in ("warm", "tensorflow"))
             for name, value in trial(side, signals).items():
                 samples.setdefault(name, []).append(float(value))
     return results

@@ -62,7 +62,7 @@ def groups(rounds):
             for adapter in ("loop", "keras")
             for ms, n in [(25, 12), (2, 4)]  # A difference of 2% takes many samples to see.
         },
-        "recovery": lambda: recovery.measure(few),
+        "recovery": lambda: recovery.measure(rounds),
         "tenfold": lambda: states("growth", tenfold, few),
         "resumes": lambda: {
             f"{what} {size:,}": script("growth.py", what, size, rounds)

@@ -3,6 +3,8 @@
 import matplotlib.pyplot as plt
 import numpy as np
 
+TERM = "SIGTERM to step"
+
 
 def figure(samples, unit="", scale=1, digits=2):
     """The median, and the range."""
@@ -27,13 +29,15 @@ def table(header, rows):
 
 def comparison(results):
     warm, cold, theirs = (results["recovery"][side] for side in ("warm", "cold", "tensorflow"))
-    for title, ours, name in [
-        ("SIGTERM to the next trained step, under `resilient run`", warm, "SIGTERM to step"),
-        ("The same from a cold start", cold, "SIGTERM to step"),
-        ("SIGKILL to the next trained step", warm, "SIGKILL to step"),
-        ("Training lost to a SIGKILL", warm, "SIGKILL lost"),
+    own_exit = results["recovery"]["tensorflow, own exit"]
+    for title, *pair, name in [
+        ("SIGTERM to the next trained step, under `resilient run`", own_exit, warm, TERM),
+        ("The same, with TensorFlow leaving by `os._exit`", theirs, warm, TERM),
+        ("The same from a cold start, with both leaving by `os._exit`", theirs, cold, TERM),
+        ("SIGKILL to the next trained step", theirs, warm, "SIGKILL to step"),
+        ("Training lost to a SIGKILL", theirs, warm, "SIGKILL lost"),
     ]:
-        yield title, figure(theirs[name], " s"), figure(ours[name], " s")
+        yield title, *(figure(side[name], " s") for side in pair)
     shares = (figure(side["useful"], "%", 100, 0) for side in (theirs, warm))
     yield "Useful share of wall time, a fault every 15 s", *shares
     sides = "tensorflow", "ours"
@@ -82,16 +86,15 @@ def markdown(results):
 
 def chart(results, path):
     names = {
-        "tensorflow": "TensorFlow's handler",
-        "cold": "resilient, cold",
+        "tensorflow, own exit": "TensorFlow's handler",
+        "tensorflow": "TensorFlow's, with os._exit",
+        "cold": "resilient, cold, with os._exit",
         "warm": "resilient run",
     }
     _, axes = plt.subplots(figsize=(7, 2.2), layout="constrained")
     for side, label in names.items():
-        low, middle, high = np.percentile(
-            results["recovery"][side]["SIGTERM to step"], [0, 50, 100]
-        )
-        colour = "#999999" if side == "tensorflow" else "#2b7bba"
+        low, middle, high = np.percentile(results["recovery"][side][TERM], [0, 50, 100])
+        colour = "#999999" if "tensorflow" in side else "#2b7bba"
         bars = axes.barh(label, middle, xerr=[[middle - low], [high - middle]], color=colour)
         axes.bar_label(bars, [f"{middle:.1f} s"], padding=4)
     axes.set_xlabel("Seconds from SIGTERM to the next trained step (median and range)")

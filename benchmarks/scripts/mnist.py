@@ -22,9 +22,10 @@ from net import build_model
 side, directory = sys.argv[1], Path(sys.argv[2])
 rank = json.loads(os.environ["TF_CONFIG"])["task"]["index"]
 flags.FLAGS.mark_as_parsed()
+theirs = side.startswith("tensorflow")
 BATCH = 64
 
-if side != "tensorflow":
+if not theirs:
     import resilient
 
     strategy = resilient.init()
@@ -51,7 +52,7 @@ def replica_step(x, y):
 
 train_step = tf.function(lambda batch: strategy.run(replica_step, batch))
 
-if side != "tensorflow":
+if not theirs:
     if side == "cold":  # It exits as abruptly as TensorFlow's side.
         atexit.register(os._exit, 143)
     data = resilient.data.indexed((images, labels), BATCH)
@@ -62,7 +63,8 @@ if side != "tensorflow":
 else:
     checkpoint = tf.train.Checkpoint(model=model, optimizer=optimizer)
     manager = tf.train.CheckpointManager(checkpoint, directory / f"run-{rank}", max_to_keep=1)
-    config = tf.distribute.experimental.TerminationConfig(exit_fn=lambda: os._exit(143))
+    leave = sys.exit if side == "tensorflow, own exit" else os._exit
+    config = tf.distribute.experimental.TerminationConfig(exit_fn=lambda: leave(143))
     handler = tf.distribute.experimental.PreemptionCheckpointHandler(
         strategy.cluster_resolver, manager, termination_config=config
     )
