@@ -90,7 +90,8 @@ STAGES = [(1, "save"), (1, "write"), (0, "written"), (0, "commit"), (0, "committ
 
 @pytest.mark.parametrize("rescue", ["every_step", pytest.param(False, marks=pytest.mark.long)])
 def test_sigkill_at_every_stage_of_a_save(toy, undisturbed, rescue):
-    faults = [kill(worker, phase=phase, attempt=n + 1) for n, (worker, phase) in enumerate(STAGES)]
+    # With saves in between, or the launcher would rightly give up.
+    faults = [kill(worker, 9 * n, phase=phase) for n, (worker, phase) in enumerate(STAGES, 1)]
     faults.append(Fault(0, 2))
     run = toy(2, faults, steps=60, save_every_steps=3, keep=1, rescue=rescue)
     assert len(run.attempts) == len(faults) + 1
