@@ -13,6 +13,7 @@ import threading
 import types
 import weakref
 from collections.abc import Iterator
+from itertools import chain, compress, starmap, tee
 from pathlib import Path
 from typing import Any
 
@@ -32,10 +33,18 @@ def importing_library() -> Iterator[None]:
 
 def _files() -> list[Any]:
     """The file objects that aren't frozen. TensorFlow itself may hold a summary writer."""
-    objects = gc.get_objects()
-    kinds = set(map(type, objects))
-    files = {k for k in kinds if issubclass(k, _FILE) or k.__name__ == "_ResourceSummaryWriter"}
-    return [each for each in objects if type(each) in files]
+    summaries = sys.modules.get("tensorflow.python.ops.summary_ops_v2")
+    kinds = {*_subclasses(_FILE), getattr(summaries, "_ResourceSummaryWriter", None)}
+    # All in C, so that no other thread runs: one whose half-filled tuple we held would fail.
+    objects, again = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
+    return list(compress(objects, map(kinds.__contains__, map(type, again))))
+
+
+def _subclasses(kind: type) -> Iterator[type]:
+    each: type
+    for each in type.__subclasses__(kind):
+        yield each
+        yield from _subclasses(each)
 
 
 def run(argv: list[str], *, quick_exit: bool) -> None:

@@ -10,11 +10,14 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context, execute
 from tensorflow.python.ops import gen_resource_variable_ops as variable_ops
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from tensorflow.python.trackable.autotrackable import AutoTrackable
 from tensorflow.python.trackable.base import Trackable
 from tensorflow.python.trackable.data_structures import NoDependency
 
 from resilient.errors import PeerLostError
+
+PlainVariable = ResourceVariable  # what distributed and Keras variables are made of
 
 _SIGTERM_KEY = "TF_DEFAULT_PREEMPTION_NOTICE_KEY"
 _FROM_A_PEER = re.compile(

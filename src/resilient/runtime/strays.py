@@ -3,8 +3,8 @@
 import gc
 
 import numpy as np
-import tensorflow as tf
 
+from resilient.runtime.private import PlainVariable
 from resilient.store.arrays import Array, Snapshot
 
 
@@ -13,10 +13,9 @@ def strays(snapshot: Snapshot) -> dict[str, list[np.ndarray]]:
     saved = {array.fingerprint for array in snapshot.arrays.values()}
     found: dict[str, list[np.ndarray]] = {}
     gc.collect()
-    for each in gc.get_objects():
-        # Distributed variables and the results of assignments only wrap these.
-        plain = issubclass(type(each), tf.Variable) and type(each).__name__ == "ResourceVariable"
-        if plain and each.trainable and each.dtype.is_numeric:
+    # Not `get_objects`: holding a tuple that another thread is still filling makes that one fail.
+    for each in gc.get_referrers(PlainVariable):
+        if type(each) is PlainVariable and each.trainable and each.dtype.is_numeric:
             value = np.array(each.numpy())
             if Array.of(value).fingerprint not in saved:
                 found.setdefault(each.name.removesuffix(":0"), []).append(value)
