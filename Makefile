@@ -9,7 +9,7 @@ TENSORFLOW ?= tensorflow
 # This machine may be a cloud's, and nothing here may ask its metadata server.
 export RESILIENT_CLOUD = none
 
-.PHONY: install demo test test-long test-clusters test-wheel soak bench check wheel image sqsh
+.PHONY: install demo test test-long test-storage test-clusters test-wheel soak bench check wheel image sqsh
 
 install: $(READY)
 
@@ -25,10 +25,14 @@ demo: $(READY)
 	$(BIN)/resilient drill --workers 2 --faults term --count 3 --keep runs examples/mnist/train.py
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not long and not clusters"
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not long and not clusters and not storage"
 
 test-long: $(READY)
 	$(BIN)/pytest -m long
+
+test-storage: $(READY)
+	tests/storage/install.sh mounts
+	tests/storage/run.sh $(BIN)/python
 
 test-clusters: $(READY)
 	PYTHON=$(PYTHON) tests/clusters/install.sh
@@ -36,10 +40,13 @@ test-clusters: $(READY)
 
 # In a network namespace of its own, so that it can cut the network.
 soak: $(READY)
+	tests/storage/install.sh
 	unshare --net --map-root-user $(BIN)/python tests/soak.py $(SOAK)
 
+# In one too, so that MinIO can reach nothing.
 bench: $(READY)
-	$(BIN)/python benchmarks/run.py $(BENCH)
+	tests/storage/install.sh
+	unshare --net --map-root-user $(BIN)/python benchmarks/run.py $(BENCH)
 
 check: $(READY)
 	$(BIN)/ruff check .

@@ -1,9 +1,12 @@
 """Measures resilient beside TensorFlow's handler. Run it with `make bench`, on an idle machine."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -15,6 +18,9 @@ from absl import app, flags
 from resilient import testing
 
 HERE = Path(__file__).resolve().parent
+sys.path.append(str(HERE.parent / "tests/storage"))
+import servers  # noqa: E402
+
 LARGE, MANY = (32, 512), (1000, 64)  # arrays, MiB
 MEMORY = {"512 MiB in 32 arrays": LARGE, "512 MiB in 1,000 arrays": (1000, 512)}
 ROUNDS = flags.DEFINE_integer("rounds", 5, "Samples of each figure; 2 fewer of the slow ones.")
@@ -31,10 +37,10 @@ def script(name, *args, workers=1):
     return json.loads(re.search("RESULT (.*)", run.output)[1])
 
 
-def states(measure, shapes, rounds, workers=1):
+def states(measure, shapes, rounds, *bucket, workers=1):
     return {
         f"{mebibytes} MiB in {count:,} arrays": script(
-            "states.py", measure, count, mebibytes, rounds, workers=workers
+            "states.py", measure, count, mebibytes, rounds, *bucket, workers=workers
         )
         for count, mebibytes in shapes
     }
@@ -48,12 +54,43 @@ def memory(shape, rounds):
     return samples
 
 
+def on_minio(rounds):
+    with servers.minio(SCRATCH.value) as port:
+        urls = (f"s3://{servers.BUCKET}/{number}" for number in itertools.count())
+        os.environ.update(servers.s3_environment(port))
+        results = {
+            "saves": states("saves", [LARGE, MANY], rounds, next(urls), workers=2),
+            "memory": [
+                script("states.py", "memory", *LARGE, 1, next(urls))["rise"][0] for _ in range(3)
+            ],
+            "restores": states("restores", [LARGE, MANY], rounds, next(urls)),
+        }
+        proxy = servers.S3(port)
+        os.environ.update(proxy.environment)
+        results["requests"] = {}
+        for count, mebibytes, workers in [(10, 64, 2), (1000, 64, 2), (1000, 64, 4), (32, 512, 2)]:
+            url, counts = next(urls), []
+            for _ in ("save", "restore"):
+                proxy.reset()
+                script("states.py", "once", count, mebibytes, 0, url, workers=workers)
+                counts.append(len(proxy.requests))
+            results["requests"][f"{mebibytes} MiB in {count:,} arrays, {workers} workers"] = counts
+        proxy.latency = 0.1
+        results["slow"] = script("states.py", "saves", 8, 1, rounds, next(urls), workers=2)["ours"]
+        return results
+
+
 def groups(rounds):
     few = max(rounds - 2, 1)
     tenfold = [(20, 200), (20, 2048), (1000, 64), (10_000, 64)]
     sizes = {"step": (100_000, 1_000_000), "attempts": (100, 1000)}
     return {
         "saves": lambda: states("saves", [LARGE, MANY], rounds, workers=2),
+        "bucket": lambda: on_minio(rounds),
+        "ways": lambda: {
+            f"{mebibytes} MiB in {count:,} arrays": script("ways.py", count, mebibytes, rounds)
+            for count, mebibytes in (LARGE, MANY)
+        },
         "stalls": lambda: states("stalls", [LARGE, MANY], rounds),
         "restores": lambda: states("restores", [LARGE, MANY], rounds),
         "memory": lambda: {name: memory(shape, few) for name, shape in MEMORY.items()},
@@ -78,6 +115,7 @@ def groups(rounds):
 
 def main(_):
     os.environ["RESILIENT_CLOUD"] = "none"
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)  # make gives us a new namespace.
     path = Path(RESULTS.value)
     path.parent.mkdir(parents=True, exist_ok=True)
     results = json.loads(path.read_text()) if ONLY.value and path.exists() else {}

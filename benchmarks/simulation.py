@@ -10,7 +10,7 @@ from resilient.loop.group import Group
 from resilient.protocol.agreement import Agreement, Order, Report, Task, decide
 from resilient.store import layout
 from resilient.store.arrays import Array
-from resilient.store.manifest import Manifest, block_file
+from resilient.store.manifest import Manifest
 
 
 class Store:
@@ -78,10 +78,13 @@ def agreement(size):
 def manifest_bytes(size):
     """For 100 common arrays, and one of each worker's own."""
     weight = Array.of(np.zeros(1 << 14, np.float32))
-    arrays = {f"model/layers/{n}/kernel": weight for n in range(100)} | {"own": weight}
-    shares = [layout.share(arrays, {"own"}, rank, size) for rank in range(size)]
-    files = {block_file(s.part, name): b.size for s in shares for name, b in s.blocks.items()}
-    entries = layout.merge([share.entries for share in shares])
+    common, label = {f"model/layers/{n}/kernel": weight for n in range(100)}, "0" * 16
+    layouts = [layout.Layout(common, range(size), f"{label}-common")] + [
+        layout.Layout({"own": weight}, range(rank, rank + 1), f"{label}-own", rank)
+        for rank in range(size)
+    ]
+    files = {file: length for each in layouts for file, length in each.sizes.items()}
+    entries = [entry for each in layouts for entry in each.entries()]
     return len(Manifest(0, size, "final", 0.0, entries, files).encode())
 
 

@@ -57,7 +57,19 @@ def comparison(results):
         yield title, "not measured", interval(ratios(samples, "ours", "bare"), " x bare")
 
 
+def bucket(results):
+    for state, samples in results["saves"].items():
+        title = f"SIGTERM to a durable checkpoint, {state}; raw {figure(samples['raw'], ' s')}"
+        yield title, figure(ratios(samples, "ours", "raw"), " x raw")
+    yield "The same for 1 MiB, with 100 ms added to each request", figure(results["slow"], " s")
+    for state, samples in results["restores"].items():
+        yield f"Restore, {state}", figure(samples["ours"], " s")
+    yield "Extra peak memory, 512 MiB in 32 arrays", figure(results["memory"], " x state")
+
+
 def markdown(results):
+    requests = [[state, *map(str, n)] for state, n in results["bucket"]["requests"].items()]
+    ways = [[name, *(figure(w, " s") for w in s.values())] for name, s in results["ways"].items()]
     tenfold = [
         [
             state,
@@ -76,6 +88,9 @@ def markdown(results):
     return "\n".join(
         [
             table(["Measure", "TensorFlow", "resilient"], comparison(results)),
+            table(["On MinIO", "resilient"], bucket(results["bucket"])),
+            table(["State", "Requests to start and save", "To start and restore"], requests),
+            table(["State", "Orbax's `save`", "TensorStore's OCDBT driver", "Our index"], ways),
             table(["State", "Save", "Restore", "Extra peak memory"], tenfold),
             table(["Run", "Resume to the first batch", "Peak memory"], resumes),
             table(["Real workers", "A round of agreement"], rounds),

@@ -1,19 +1,39 @@
 import time
 from pathlib import Path
 
-from resilient import journal, testing
+import resilient
+from resilient import testing
+from resilient.store import journal
+from resilient.store import run as runs
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = Path(__file__).parent / "scripts"
 TOY = SCRIPTS / "toy.py"
 
 
+def count_to(steps, directory="run", **options):
+    """Trains in this process, with a save at each step. Gives the step that was restored."""
+    import tensorflow as tf
+
+    value = tf.Variable([0] * 5000)
+    with resilient.Loop(directory, {"value": value}, save_every_steps=1, **options) as loop:
+        restored = loop.step
+        assert (value.numpy() == restored).all()
+        for _ in loop.steps(steps):
+            value.assign_add(tf.ones(5000, tf.int32))
+    return restored
+
+
 def events(kind, directory="run"):
-    return [event for event in journal.read(Path(directory)) if event["event"] == kind]
+    return [event for event in journal.read(runs.resolve(directory)) if event["event"] == kind]
 
 
 def folders(directory="run"):
     return sorted(path.name for path in Path(directory).glob("step-*"))
+
+
+def checkpoints(directory="run"):
+    return [checkpoint.name for checkpoint in reversed(runs.checkpoints(runs.resolve(directory)))]
 
 
 def assert_codes(run, *attempts):

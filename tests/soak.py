@@ -17,14 +17,16 @@ import time
 from pathlib import Path
 
 from absl import app, flags
+from storage import servers
 
 from resilient import testing
-from resilient.store.directory import checkpoints
+from resilient.store import run
 from resilient.testing import Fault
 from resilient.testing._run import Harness
 
 FAULTS = flags.DEFINE_integer("faults", 300, "Go on until this many faults have fired.")
 SEED = flags.DEFINE_integer("seed", 0, "The first run's seed.")
+BUCKET = flags.DEFINE_bool("bucket", False, "Keep the run directories on MinIO.")
 SCRIPTS = Path(__file__).resolve().parent / "scripts"
 KILL = signal.SIGKILL
 SAVE_PHASES = ["save", "write", "written", "commit", "committed", "prune"]
@@ -102,12 +104,17 @@ class Attempt(Harness):
 
 
 def damage(rng, directory):
-    found = checkpoints(directory)
+    found = run.checkpoints(directory)
     if len(found) > 1:
-        file = rng.choice(sorted(p for p in found[0].path.rglob("*") if p.is_file()))
-        content = bytearray(file.read_bytes())
+        name = found[0].key(rng.choice(sorted(found[0].files)))
+        content = bytearray(directory.read(name) or b".")
         content[rng.randrange(len(content))] ^= 2
-        file.write_bytes(rng.choice([content, content[: len(content) // 2], b""]))
+        directory.delete(name)
+        directory.create(name, rng.choice([content, content[: len(content) // 2], b""]))
+
+
+def location(folder):
+    return f"s3://{servers.BUCKET}/{folder.name}" if BUCKET.value else folder / "run"
 
 
 def run_once(keras, workers, folder, options, kind=None, faults=()):
@@ -118,7 +125,7 @@ def run_once(keras, workers, folder, options, kind=None, faults=()):
         argv = [SCRIPTS / "toy.py", json.dumps({"steps": 96, **options})]
     attempt = Attempt([str(SCRIPTS / "with_child.py"), *map(str, argv)], workers)
     attempt.kind = kind
-    attempt.plan(faults, folder / "run", cold=False, timeout=120, on_step=None)
+    attempt.plan(faults, location(folder), cold=False, timeout=120, on_step=None)
     attempt.attempt()
     loopback("up")
     result = attempt.result
@@ -142,14 +149,15 @@ def soak(seed, scratch, lost):
     reference, folder = scratch / f"calm-{keras}-{workers}", scratch / str(seed)
     if not reference.exists():
         run_once(keras, workers, reference, {})
+    directory = run.resolve(location(folder))
     finished, step, previous = False, 0, None
     while not finished:
         [kind] = rng.choices(list(KINDS), KINDS.values())
         faults, more = schedule(kind, rng, workers, step + rng.randrange(8))
         fired, finished, begun = run_once(keras, workers, folder, options | more, kind, faults)
         if "damaged" in kind and not finished:
-            damage(rng, folder / "run")
-        step = max([c.step for c in checkpoints(folder / "run")], default=0)
+            damage(rng, directory)
+        step = max([c.step for c in run.checkpoints(directory)], default=0)
         if previous and begun:  # Only the next attempt shows which checkpoint was usable.
             before, index, last = previous
             lost[before][index] = max(last + 1 - min(begun), 0)
@@ -157,7 +165,7 @@ def soak(seed, scratch, lost):
             lost[kind].append(0)
         if begun:
             previous = (kind, len(lost[kind]) - 1, max(begun)) if fired else None
-    different = testing.differences(folder / "run", reference / "run")
+    different = testing.differences(location(folder), location(reference))
     # A lost worker takes its share of the epoch's training metrics with it.
     metrics = (
         "metrics",
@@ -178,7 +186,9 @@ def main(_):
     os.environ["RESILIENT_CLOUD"] = "none"
     loopback("up")
     lost, seed, start = collections.defaultdict(list), SEED.value, time.monotonic()
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+        if BUCKET.value:
+            os.environ.update(servers.s3_environment(stack.enter_context(servers.minio())))
         while (count := sum(map(len, lost.values()))) < FAULTS.value:
             try:
                 print(
@@ -186,7 +196,8 @@ def main(_):
                     flush=True,
                 )
             except Exception as error:
-                sys.exit(f'{error}\nFAILED. To repeat: make soak SOAK="--seed={seed} --faults=1"')
+                again = f"--seed={seed} --faults=1" + " --bucket" * BUCKET.value
+                sys.exit(f'{error}\nFAILED. To repeat: make soak SOAK="{again}"')
             seed += 1
     print(f"\n{'fault':32}{'fired':>6}{'mean steps lost':>17}{'most':>6}")
     for kind in filter(lost.get, KINDS):

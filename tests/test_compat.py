@@ -46,6 +46,32 @@ def test_resumes_exactly_with_dropout_and_a_late_optimizer(manager):
         assert names == ["checkpoint", "ckpt-2.data-00000-of-00001", "ckpt-2.index"]
 
 
+def test_a_url_that_tensorflow_knows():
+    run = train([Fault(1, 2)], directory=f"file://{Path.cwd()}/a folder")
+    assert_codes(run, [42, 42], [0, 0])
+    assert start(run) >= 3 and results(run) == reference()
+    assert [path.name for path in Path().iterdir()] == ["a folder"]
+
+
+def test_a_url_that_is_no_local_folder(script):
+    path = script("""
+        from resilient.compat import PreemptionCheckpointHandler, TerminationConfig
+
+        def make():
+            checkpoint = tf.train.Checkpoint(total=tf.Variable(0))
+            config = TerminationConfig(exit_fn=lambda: None)
+            return checkpoint, PreemptionCheckpointHandler(None, checkpoint, "ram://run", config)
+
+        checkpoint, handler = make()
+        while not tf.train.latest_checkpoint("ram://run"):
+            handler.run(checkpoint.total.assign_add, 1)
+        checkpoint, handler = make()
+        assert checkpoint.total.numpy() == handler.total_run_calls > 2
+        assert os.listdir() == ["script.py"]
+    """)
+    assert_codes(testing.run(path, workers=1, faults=[Fault(0, 2)]), [0])
+
+
 @pytest.mark.long
 def test_files_go_from_tensorflows_handler_to_ours_and_back():
     same = {"dropout": 0.0, "built": True}

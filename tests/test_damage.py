@@ -9,31 +9,30 @@ import sys
 import time
 from pathlib import Path
 
-import numpy as np
 import psutil
 import pytest
-import tensorflow as tf
-from helpers import assert_codes, assert_refused, assert_same, events, folders, wait_until
+from helpers import (
+    assert_codes,
+    assert_refused,
+    assert_same,
+    checkpoints,
+    count_to,
+    events,
+    folders,
+    wait_until,
+)
 
 import resilient
-from resilient import Loop, ResilientError, testing
+from resilient import ResilientError, testing
 from resilient.errors import DamagedCheckpointError
+from resilient.store import attempt as attempts
 from resilient.store import manifest as manifests
 from resilient.store.attempt import Attempt
+from resilient.store.lease import Pace
+from resilient.store.run import resolve
 from resilient.testing import Fault
 
 NEWEST = Path("run/step-00000003")
-
-
-def train(steps=3, directory="run", **options):
-    """Gives the step that was restored."""
-    value = tf.Variable(np.zeros(5000, np.int32))
-    with Loop(directory, {"value": value}, save_every_steps=1, **options) as loop:
-        restored = loop.step
-        assert (value.numpy() == restored).all()
-        for _ in loop.steps(steps):
-            value.assign_add(np.ones(5000, np.int32))
-    return restored
 
 
 def flip(path, offset=None, bit=1):
@@ -52,32 +51,27 @@ DAMAGE = {
 
 @pytest.mark.parametrize("kind", DAMAGE)
 def test_damage_to_any_file_falls_back(kind, capsys):
-    train(directory="whole")
+    count_to(3, "whole")
     files = [p.relative_to("whole") for p in Path("whole", NEWEST.name).rglob("*") if p.is_file()]
-    largest = max(files, key=lambda file: Path("whole", file).stat().st_size)
     assert len(files) > 4
     for file in files:
         shutil.rmtree("run", ignore_errors=True)
         shutil.copytree("whole", "run")
         DAMAGE[kind](Path("run", file))
         capsys.readouterr()
-        # `train` checks the values. A flip in a file that no read needs does no harm.
-        restored = train()
-        assert restored == 2 or (
-            kind == "flipped" and file != largest and file.name != "manifest.json"
-        )
-        assert ("is damaged" in capsys.readouterr().err) == (restored == 2)
-        assert Path("run", f"damaged-1-{NEWEST.name}").exists() == (restored == 2)
+        assert count_to(3) == 2  # `count_to` checks the values.
+        assert "is damaged" in capsys.readouterr().err
+        assert (NEWEST / "damaged.json").exists() and checkpoints()[-1] == f"{NEWEST.name}.1"
         assert resilient.load("run", 3)["value"][0] == 3
 
 
 def test_a_flip_anywhere_in_the_manifest_is_seen():
-    train()
+    count_to(3)
     whole = (NEWEST / "manifest.json").read_bytes()
     for offset in range(len(whole)):
         flip(NEWEST / "manifest.json", offset, bit=2)
         try:
-            read = manifests.read(NEWEST)
+            read = manifests.decode((NEWEST / "manifest.json").read_bytes(), NEWEST)
         except DamagedCheckpointError:
             pass
         else:  # Only the last digit of a float can change without changing its value.
@@ -86,18 +80,18 @@ def test_a_flip_anywhere_in_the_manifest_is_seen():
 
 
 def test_a_checkpoint_that_has_vanished_is_pointed_out(capsys):
-    train()
+    count_to(3)
     shutil.rmtree(NEWEST)
-    assert train() == 2
+    assert count_to(3) == 2
     assert "step 3 was saved, but that checkpoint is gone" in capsys.readouterr().err
 
 
 def test_with_nothing_usable_the_run_stops_and_nothing_is_touched():
-    train()
+    count_to(3)
     for folder in folders():
         Path("run", folder, "manifest.json").unlink()
     with pytest.raises(ResilientError, match="none is usable"):
-        train()
+        count_to(3)
     assert len(folders()) == 3
 
 
@@ -111,9 +105,9 @@ def rewrite(change):
 
 
 def test_a_newer_format_is_refused_by_name():
-    train()
+    count_to(3)
     rewrite(lambda body: body.update(format=7))
-    for use in (train, lambda: resilient.load("run")):
+    for use in (lambda: count_to(3), lambda: resilient.load("run")):
         with pytest.raises(ResilientError, match=r"format version 7.*Upgrade"):
             use()
 
@@ -121,50 +115,51 @@ def test_a_newer_format_is_refused_by_name():
 @pytest.mark.parametrize(
     "change",
     [
-        lambda body: body["arrays"][0]["pieces"][0].__setitem__(0, "../step-00000002/part-0"),
+        lambda body: body["arrays"][0]["pieces"][0].__setitem__(0, "../step-00000002/d/index"),
         lambda body: body["files"].update({"part-0/../../../precious": 1}),
         lambda body: body["files"].update({"/etc/passwd": 1}),
         lambda body: body["arrays"][0].update(shape=[10**9, 10**9]),
-        lambda body: body["arrays"][0]["pieces"][0].__setitem__(3, 10**15),
+        lambda body: body["arrays"][0]["pieces"][0].__setitem__(2, 10**15),
+        lambda body: body["files"].update(dict.fromkeys(body["files"], 10**15)),
         lambda body: body["arrays"][0].update(pieces=body["arrays"][0]["pieces"] * 10**4),
         lambda body: body["arrays"][0].update(dtype="V999999999"),
         lambda body: body.update(step=99),
     ],
 )
 def test_a_hostile_manifest(change):
-    train()
+    count_to(3)
     Path("precious").write_text("x")
     rewrite(change)
-    assert train(6, keep=1) == 2
+    assert count_to(6, keep=1) == 2
     assert Path("precious").exists()
 
 
 def test_retention_leaves_other_files():
-    train(2)
-    mine = ["notes.txt", "step-00000001/plot.png", "step-00000002/part-0/x", "step-3-old/file"]
+    count_to(2)
+    mine = ["notes.txt", "step-00000001/plot.png", "step-00000002/d/x", "step-3-old/file"]
     for name in mine:
         Path("run", name).parent.mkdir(exist_ok=True)
         Path("run", name).write_text("mine")
-    train(4, keep=1)
+    count_to(4, keep=1)
     assert all(Path("run", name).read_text() == "mine" for name in mine)
     assert sorted(os.listdir("run/step-00000001")) == ["plot.png", "pruned.json"]
     with pytest.raises(ResilientError, match=r"It has steps \[4\]"):
         resilient.load("run", 1)
-    assert train(5) == 4
+    assert count_to(5) == 4
 
 
 def test_a_copied_and_a_moved_directory():
-    train()
+    count_to(3)
     shutil.copytree("run", "a copy/décembre #1 100%")
     os.rename("run", "mövéd [2]")
     for directory in ("a copy/décembre #1 100%", "mövéd [2]"):
-        assert train(5, directory) == 3
+        assert count_to(5, directory) == 3
         assert resilient.load(directory)["value"][0] == 5
 
 
 def test_one_workers_damaged_part_sends_all_back(toy, undisturbed):
     toy(steps=6, save_every_steps=3, walkers=True)
-    flip(max(Path("run/step-00000006/part-1").rglob("0"), key=lambda p: p.stat().st_size))
+    flip(*Path("run/step-00000006/ocdbt.process_1").rglob("*-own0"))
     run = toy(walkers=True)
     assert [steps[0] for steps in run.attempts[0].steps] == [3, 3]
     assert_same(run, undisturbed(walkers=True))
@@ -172,11 +167,11 @@ def test_one_workers_damaged_part_sends_all_back(toy, undisturbed):
 
 def test_a_worker_that_sees_the_newest_folder_late(script):
     path = script("""
-        from resilient.store import directory
+        from resilient.store import run
         resilient.init()
         if rank == int(sys.argv[2]):  # as with a stale listing on NFS
-            listed = directory.checkpoints
-            directory.checkpoints = lambda path: listed(path)[1:]
+            listed = run.checkpoints
+            run.checkpoints = lambda path: listed(path)[1:]
         with resilient.Loop("run", {"value": tf.Variable(0)}) as loop:
             print("restored", loop.step)
             list(loop.steps(int(sys.argv[1])))
@@ -187,15 +182,15 @@ def test_a_worker_that_sees_the_newest_folder_late(script):
 
 
 HOLDER = """
-import sys, time, pathlib
+import sys
 from resilient.store.attempt import Attempt
 from resilient.store.manifest import Manifest
-attempt = Attempt.begin(pathlib.Path("run").resolve())
-draft = attempt.draft("step-9")
+from resilient.store.run import resolve
+from resilient.store.write import Draft
+draft = Draft.claim(Attempt.begin(resolve("run")), 9)
 print(flush=True)
 sys.stdin.readline()
-draft.mkdir(parents=True, exist_ok=True)  # as Orbax would
-attempt.commit(draft, Manifest(9, 1, "periodic", 0, [], {}))
+draft.commit(Manifest(9, 1, "periodic", 0, [], {}))
 """
 
 
@@ -210,21 +205,23 @@ def holder():
 
 def test_a_second_job_is_refused_and_a_dead_one_blocks_nothing(holder, monkeypatch):
     with pytest.raises(ResilientError, match="Another job is training"):
-        train()
+        count_to(3)
     holder.kill()
     holder.wait()
     monkeypatch.setattr(time, "sleep", None)  # It doesn't even wait.
-    Attempt.begin(Path("run").resolve()).release()
+    Attempt.begin(resolve("run")).lease.release(5)
 
 
-def test_a_frozen_job_is_replaced_and_cannot_commit(holder):
+def test_a_frozen_job_is_replaced_and_cannot_commit(holder, monkeypatch):
+    monkeypatch.setattr(attempts, "_PACE", Pace(beat=2, watch=0.1, silence=0.2))
     process = psutil.Process(holder.pid)
     process.suspend()
     wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
-    train()
+    count_to(3)
     process.resume()
     assert "A newer attempt has taken over" in holder.communicate("\n", timeout=60)[1]
-    assert folders()[-1] == NEWEST.name
+    assert checkpoints()[-1] == NEWEST.name
+    assert os.listdir("run/step-00000009") == ["pruned.json"]
 
 
 def test_a_failed_save_reaches_every_worker(script):
@@ -236,7 +233,7 @@ def test_a_failed_save_reaches_every_worker(script):
             for step in loop.steps(5):
                 value.assign_add(np.ones(100_000))
                 if (rank, step) == (1, 2):
-                    while not Path("run/step-00000002").exists():
+                    while not Path("run/step-00000002/manifest.json").exists():
                         time.sleep(0.01)
                     resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
     """)

@@ -75,7 +75,7 @@ def test_a_host_that_does_not_resolve(doctor, monkeypatch):
 
 def test_an_unusable_directory(doctor):
     Path("file").touch()
-    for name, cause in [("file/run", "Not a directory"), ("s3://bucket", "is a URL")]:
+    for name, cause in [("file/run", "Not a directory"), ("az://bucket", "unknown scheme")]:
         code, text = doctor(name)
         assert code == 1 and cause in text
 

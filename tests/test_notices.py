@@ -148,6 +148,7 @@ def test_squeue_that_fails_or_hangs_is_asked_again(body, monkeypatch):
 
 def test_signals_and_a_file_stop_real_workers_once_each(script):
     path = script("""
+        from resilient.store import journal, run
         resilient.init()
         total = tf.Variable(0)
         with resilient.Loop("run", {"total": total}, notices=[signal.SIGUSR1, "stop"]) as loop:
@@ -156,10 +157,10 @@ def test_signals_and_a_file_stop_real_workers_once_each(script):
                 if step == 20:
                     if rank == 0:
                         Path("stop").touch()
-                    while "the file" not in Path("run/journal.jsonl").read_text():
+                    while "the file" not in str(journal.read(run.resolve("run"))):
                         time.sleep(0.01)
                 if step == 5:
-                    while "SIGUSR1" not in Path("run/journal.jsonl").read_text():
+                    while "SIGUSR1" not in str(journal.read(run.resolve("run"))):
                         time.sleep(0.01)
                 if step == 25:  # Long enough for the stale file to be looked at twice.
                     time.sleep(0.7)
@@ -178,6 +179,7 @@ def test_signals_and_a_file_stop_real_workers_once_each(script):
 @pytest.mark.long
 def test_a_time_limit_stops_in_time_and_excuses_no_error(script):
     path = script("""
+        from resilient.store import journal, run
         import datetime
         from resilient.notices import process
         state = {"total": tf.Variable(0)}
@@ -191,7 +193,7 @@ def test_a_time_limit_stops_in_time_and_excuses_no_error(script):
         except resilient.Preempted:
             assert process.age() < limit
         with resilient.Loop("bug", state, notices=[datetime.timedelta(minutes=9)]) as loop:
-            while "notice" not in Path("bug/journal.jsonl").read_text():
+            while "notice" not in str(journal.read(run.resolve("bug"))):
                 time.sleep(0.01)
             raise EOFError("a bug")
     """)

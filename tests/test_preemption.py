@@ -61,6 +61,7 @@ def test_sigterm_in_the_last_step_finishes(toy, undisturbed, worker):
 
 def test_a_worker_blocked_in_a_collective_hears_and_answers(script):
     path = script("""
+        from resilient.store import journal, run
         strategy = resilient.init()
         total = tf.Variable(0.0)
 
@@ -80,7 +81,7 @@ def test_a_worker_blocked_in_a_collective_hears_and_answers(script):
                         time.sleep(0.01)
                     os.kill(int(Path("in").read_text()), signal.SIGTERM)
                     # Worker 0 can't leave its collective until we join it.
-                    while "notice" not in Path("run/journal.jsonl").read_text():
+                    while "notice" not in str(journal.read(run.resolve("run"))):
                         time.sleep(0.01)
                 meet(tf.constant((rank, step) == (0, 2)))
     """)

@@ -98,7 +98,7 @@ def test_sigkill_at_every_stage_of_a_save(toy, undisturbed, rescue):
     assert_same(run, undisturbed(steps=60))
     assert "damaged" not in run.output and bool(rescues()) == bool(rescue)
     assert folders() == ["step-00000060"]
-    assert not list(Path("run/.attempts").glob("*/step-*"))
+    assert not list(Path("run").rglob("draft.json"))
 
 
 def test_sigkill_before_the_loop_is_no_error(toy, undisturbed):

@@ -105,11 +105,21 @@ def test_a_checkpoint_that_does_not_fit(toy):
     assert folders() == ["step-00000001", "step-00000002"]
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/run", "gs://bucket", Path("s3://bucket/run")])
-def test_a_url_is_never_a_local_path(url):
+@pytest.mark.parametrize(
+    "url, cause",
+    [
+        ("az://bucket/run", "unknown scheme az://"),
+        (Path("hdfs://host/run"), "unknown scheme hdfs://"),
+        ("s3://key:hunter2@bucket/run", "with no password"),
+        ("s3:///run", "must look like s3://bucket/folder"),
+        ("gs://bucket/../run", "must look like gs://bucket/folder"),
+    ],
+)
+def test_a_url_is_never_a_local_path(url, cause):
     for use in (lambda: resilient.Loop(url, {}), lambda: resilient.load(url)):
-        with pytest.raises(resilient.ResilientError, match="URLs are not supported yet"):
+        with pytest.raises(resilient.ResilientError, match=cause) as caught:
             use()
+        assert "hunter2" not in str(caught.value)
     assert os.listdir() == []
 
 

@@ -13,6 +13,7 @@ from helpers import ROOT
 from resilient import story
 from resilient.cli.display import Display
 from resilient.store.attempt import Attempt
+from resilient.store.run import resolve
 
 ROWS = [
     (1, 0, "start", {"workers": 2}),
@@ -65,9 +66,9 @@ def test_status_needs_neither_tensorflow_nor_numpy(run):
 
 
 def test_json_a_live_run_and_verify(run):
-    attempt = Attempt.begin(run)
+    attempt = Attempt.begin(resolve(run))
     status = json.loads(resilient("status", run, "--json", "--verify").stdout)
-    attempt.release()
+    attempt.lease.release(5)
     assert (status["state"], status["attempts"][1]["steps_lost"]) == ("live", 20)
     assert [(c["step"], c["kind"], c["problem"]) for c in status["checkpoints"]] == [
         (182, None, "it was saved, but is gone"),

@@ -25,4 +25,6 @@ jobs:
       - run: make test
       - run: make test-long
       - run: make test-wheel
+      - uses: mamba-org/setup-micromamba@v2
+      - run: sudo --preserve-env env "PATH=$PATH" make test-storage
       - run: make soak SOAK=--faults=30

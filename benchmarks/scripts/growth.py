@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 import resilient
-from resilient import journal
+from resilient.store import journal, run
 
 measure, size, rounds = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 strategy = resilient.init()
@@ -26,7 +26,7 @@ if measure == "agreement":
         for _ in loop.steps(rounds + 2):
             if asked and loop.step > 1:
                 samples.append(time.perf_counter() - asked)
-            while loop.step and not Path(f"run/step-{loop.step:08d}").exists():
+            while loop.step and not Path(f"run/step-{loop.step:08d}/manifest.json").exists():
                 time.sleep(0.02)
             time.sleep(0.1)
             meet()
@@ -38,12 +38,13 @@ else:
         loop._step = step - 1  # as if that many steps had been taken
         data.set_state({**data.get_state(), "position": step})
         list(loop.steps(step))
-    events = journal.read(Path("run"))
-    with open("run/journal.jsonl", "a") as file:
-        for attempt in range(2, size + 1 if measure == "attempts" else 0):
-            file.writelines(
-                json.dumps({**event, "attempt": attempt}) + "\n" for event in events * 2
-            )
+    directory = run.resolve("run")
+    events = journal.read(directory)
+    for attempt in range(2, size + 1 if measure == "attempts" else 0):
+        writer = journal.Journal(directory, attempt)
+        for event in events * 2:
+            writer.record(**{k: v for k, v in event.items() if k not in ("time", "attempt")})
+        writer.flush(60)
     for _ in range(rounds):
         start = time.perf_counter()
         with resilient.Loop("run", state) as loop:

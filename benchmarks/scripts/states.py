@@ -1,4 +1,4 @@
-"""Saves and restores of one state: states.py MEASURE ARRAYS MEBIBYTES ROUNDS
+"""Saves and restores of one state: states.py MEASURE ARRAYS MEBIBYTES ROUNDS [BUCKET]
 
 Worker 0 prints one line of JSON, with a list of samples for each side.
 """
@@ -18,10 +18,12 @@ import numpy as np
 import tensorflow as tf
 
 import resilient
-from resilient import journal
+from resilient.store import journal, run, threads
 
 measure = sys.argv[1]
-count, mebibytes, rounds = map(int, sys.argv[2:])
+count, mebibytes, rounds = map(int, sys.argv[2:5])
+bucket = sys.argv[5] if sys.argv[5:] else None  # a URL, to use in place of the disk
+directory = run.resolve(bucket or "run")
 strategy = resilient.init()
 rank = resilient.Cluster.from_env().rank
 size = mebibytes * 2**18 // count
@@ -42,13 +44,15 @@ delta = tf.ones([size])
 
 
 def loop(**options):
-    return resilient.Loop("run", {"weights": weights}, **{"save_every_seconds": 1e9, **options})
+    return resilient.Loop(
+        directory.location, {"weights": weights}, **{"save_every_seconds": 1e9, **options}
+    )
 
 
 def await_save(step):
-    while not Path(f"run/step-{step:08d}").exists():
-        time.sleep(0.005)
-    time.sleep(0.05)
+    while not run.checkpoints(directory, step):
+        time.sleep(0.02)
+    time.sleep(0.1)
 
 
 def timed(action):
@@ -64,6 +68,8 @@ def bytes_in(pattern):
 def clean():
     barrier()
     if rank == 0:
+        for prefix in ("step-", "journal/", ".attempts/", "raw") if bucket else ():
+            directory.delete(*directory.list(prefix))
         for path in Path().iterdir():
             shutil.rmtree(path) if path.is_dir() else path.unlink()
         os.sync()
@@ -87,11 +93,22 @@ def saves():
             file.flush()
             os.fsync(file.fileno())
 
-    samples["raw"].append(timed(raw) if rank == 0 else 0)
+    def raw_upload():
+        """Plain TensorStore, with the bytes already joined into objects of 16 MiB."""
+        store, content = directory.driver._store, b"".join(arrays)
+        parts = [content[at : at + 2**24] for at in range(0, len(content), 2**24)]
+        return timed(
+            lambda: threads.each(
+                lambda n: store.write(f"raw{n}", parts[n]).result(), range(len(parts)), 8
+            )
+        )
+
+    samples["raw"].append(0 if rank else raw_upload() if bucket else timed(raw))
     clean()
-    samples["tensorflow"].append(timed(lambda: (tensorflow_save(), barrier())))
-    samples["tensorflow bytes"].append(bytes_in("tf-*/*"))
-    clean()
+    if not bucket:
+        samples["tensorflow"].append(timed(lambda: (tensorflow_save(), barrier())))
+        samples["tensorflow bytes"].append(bytes_in("tf-*/*"))
+        clean()
     with contextlib.suppress(resilient.Preempted), loop() as running:
         for step in running.steps(10**9):
             if (
@@ -99,14 +116,15 @@ def saves():
             ):  # The run's first save isn't the one to measure, nor to share a disk with.
                 await_save(1)
                 if rank == 0:
-                    shutil.rmtree("run/step-00000001")
+                    directory.delete(*directory.list("step-00000001/"))
                     os.sync()
                 barrier()
                 sent = time.time()
                 os.kill(os.getpid(), signal.SIGTERM)
-    [*_, saved] = (event for event in journal.read(Path("run")) if event["event"] == "save")
-    samples["ours"].append(saved["time"] - sent)
-    samples["ours bytes"].append(bytes_in(f"run/step-{saved['step']:08d}/**/*"))
+    if rank == 0:
+        [*_, saved] = (event for event in journal.read(directory) if event["event"] == "save")
+        samples["ours"].append(saved["time"] - sent)
+        samples["ours bytes"].append(bytes_in(f"run/step-{saved['step']:08d}/**/*"))
 
 
 def peak_memory():
@@ -171,17 +189,21 @@ def growth():
         samples["restore"].append(timed(lambda: stack.enter_context(loop())))
 
 
-if measure not in ("growth", "saves", "restores"):
+if measure not in ("growth", "saves", "restores", "once"):
     update()
 if measure.startswith("memory"):
-    with resilient.Loop("warm-up", {"small": tf.Variable(0)}) as small:
+    with resilient.Loop(f"{directory}-warm-up", {"small": tf.Variable(0)}) as small:
         list(small.steps(1))
     memory()
+elif measure == "once":  # a run of one step, or the restore of that
+    with loop() as running:
+        list(running.steps(1))
 else:
     for _ in range(rounds + 1):  # The first round warms both sides up.
         {"saves": saves, "stalls": stalls, "restores": restores, "growth": growth}[measure]()
         if measure != "restores":
             clean()
+    clean()
     samples = {side: values[1:] for side, values in samples.items()}
 if rank == 0:
     print("RESULT", json.dumps(samples))

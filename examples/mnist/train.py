@@ -12,7 +12,7 @@ from net import build_model
 
 import resilient
 
-DIRECTORY = flags.DEFINE_string("directory", "runs/mnist", "The run directory.")
+DIRECTORY = flags.DEFINE_string("directory", "runs/mnist", "A folder, or an s3:// or gs:// URL.")
 STEPS = flags.DEFINE_integer("steps", 600, "The steps to train for.", lower_bound=1)
 GRACE = flags.DEFINE_float("grace_period", 0, "Seconds from SIGTERM until the process is killed.")
 BATCH_SIZE = 64

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from resilient.loop.following import follow
     from resilient.loop.loop import Loop
     from resilient.runtime.strategy import init
-    from resilient.store.load import load
+    from resilient.store.read import load
 
 __all__ = [
     "Cluster",
@@ -36,7 +36,7 @@ _HOMES = {
     "Loop": "loop.loop",
     "follow": "loop.following",
     "init": "runtime.strategy",
-    "load": "store.load",
+    "load": "store.read",
 }
 
 

@@ -19,6 +19,10 @@ class DamagedCheckpointError(CheckpointError):
     """A checkpoint's files aren't what was written. An older checkpoint may still be good."""
 
 
+class RefusedError(CheckpointError):
+    """The storage refuses a call, and would again: it is full, say, or we have no permission."""
+
+
 class WorkerError(ResilientError):
     """Another worker, or one of our background threads, met an error."""
 
@@ -29,6 +33,10 @@ class PeerLostError(ResilientError):
 
 class StalledError(PeerLostError):
     """A step has hung."""
+
+
+class OutageError(PeerLostError):
+    """The storage has kept failing, or has not answered, for as long as we could wait."""
 
 
 class Preempted(SystemExit):

@@ -1,7 +1,6 @@
 """The one seam through which a launcher watches a worker, and a test harness steers it."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 PHASES = (
@@ -13,8 +12,8 @@ PHASES = (
     "save",  # a save has begun
     "write",  # the writing is divided, and this worker's part is not yet written
     "written",  # this worker's part is durable
-    "commit",  # the manifest is written, and the folder not yet in place
-    "committed",  # the checkpoint is in place
+    "commit",  # all but the manifest is written
+    "committed",  # the manifest is written
     "rescue",  # this worker is about to write the held state, after a failure
     "prune",  # an old checkpoint is half removed
     "exit",  # the loop is about to close
@@ -26,7 +25,7 @@ class Observer:
 
     traces = False  # whether it wants to `see` the state
 
-    def opened(self, directory: Path) -> None:
+    def opened(self, directory: str) -> None:
         """A loop has opened this run directory."""
 
     def see(self, snapshot: Any, strays: Callable[[Any], dict[str, Any]], *, last: bool) -> None:
@@ -38,9 +37,9 @@ class Observer:
     def recorded(self, event: dict[str, Any]) -> None:
         """The worker has seen an event of the journal."""
 
-    def directory(self, path: Path, *, train: bool) -> Path:
-        """The run directory to use where the script names `path`, to `train` in or to read."""
-        return path
+    def directory(self, location: str, *, train: bool) -> str:
+        """The run directory to use where the script names another, to `train` in or to read."""
+        return location
 
     def hurried(self) -> bool:
         """Whether a person is waiting for the run to stop, so that no grace period applies."""

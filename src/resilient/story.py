@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
-from resilient.journal import Event
+from resilient.store.journal import Event
 
 USES = "training", "saving", "restarting", "redone"
 
@@ -34,13 +34,13 @@ def attempts(events: list[Event]) -> list[Attempt]:
     ordered = sorted(events, key=lambda event: event["attempt"])
     groups = [list(group) for _, group in itertools.groupby(ordered, lambda e: e["attempt"])]
     found = [_attempt(group) for group in groups]
-    for index, (attempt, group) in enumerate(zip(found, groups, strict=True)):
-        later = found[index + 1 :][:1]
+    trained = None  # when the next attempt that took a step had taken it
+    for index, (attempt, group) in reversed(list(enumerate(zip(found, groups, strict=True)))):
+        later = found[index + 1 : index + 2]
         if later and attempt.reason != "unknown":
             attempt.steps_lost = max(attempt.last_step - later[0].first_step, 0)
-        trained = next(
-            (a.progress[0][0] for a in itertools.islice(found, index + 1, None) if a.progress), None
-        )
+        if later and later[0].progress:
+            trained = later[0].progress[0][0]
         if trained and attempt.progress and attempt.reason != "finished":
             attempt.seconds_to_recover = trained - attempt.progress[-1][0]
         # The time until someone starts a finished run again is no part of it.

@@ -93,7 +93,7 @@ if api == "loop":
 else:
     if switch("earlier_handler", False):
         make_handler("earlier").run(lambda: None)
-    handler = make_handler("ckpt")
+    handler = make_handler(switch("directory", "ckpt"))
     print("starts at", handler.total_run_calls)
     try:
         for step in range(handler.total_run_calls, steps):

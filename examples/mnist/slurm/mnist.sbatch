@@ -17,6 +17,7 @@ set -euo pipefail
 fail() { echo "mnist.sbatch: $*" >&2; exit 1; }
 
 [[ ${1:--} != -* ]] || fail "Give the run directory first: sbatch mnist.sbatch DIRECTORY [FLAGS]"
+[[ $1 != *://* ]] || fail "This script takes a folder. docs/slurm.md says how to use a bucket."
 mkdir -p "$1"
 directory=$(realpath "$1")
 shift
@@ -35,8 +36,10 @@ if [[ -n ${MNIST_IMAGE:-} ]]; then
   [[ $SLURM_JOB_END_TIME == *[!0-9]* ]] || export SLURM_JOB_END_TIME
 fi
 
+# A folder with one of these marks is a save that was cut short.
 newest_step() {
-  find "$directory" -maxdepth 1 -name 'step-*' -printf '%f\n' | cut -d. -f1 | sort | tail -n 1
+  find "$directory" -maxdepth 1 -name 'step-*' ! -exec test -e '{}/draft.json' -o -e '{}/pruned.json' ';' \
+    -printf '%f\n' | cut -d. -f1 | sort | tail -n 1
 }
 
 # Slurm signals the workers itself. This shell only has to outlive their save.

@@ -79,7 +79,8 @@ async def attempt(experiment: xm.Experiment, shell: xm.Executable, stop: asyncio
 
 
 def newest_step() -> str:
-    return max((path.stem for path in Path(DIRECTORY.value).glob("step-*")), default="")
+    manifests = Path(DIRECTORY.value).glob("step-*/manifest.json")
+    return max((path.parent.stem for path in manifests), default="")
 
 
 async def train() -> int | str:
@@ -101,6 +102,8 @@ async def train() -> int | str:
 def main(argv: list[str]) -> None:
     if argv[1:]:
         raise app.UsageError(f"Only flags are taken, not {argv[1]!r}.")
+    if "://" in DIRECTORY.value:
+        raise app.UsageError("This launcher looks for progress in a folder, so it takes no URL.")
     if not shutil.which(PYTHON.value):
         raise app.UsageError(f"There is no {PYTHON.value}. Name an interpreter with --python.")
     raise SystemExit(asyncio.run(train()))

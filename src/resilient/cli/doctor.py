@@ -4,35 +4,34 @@ Prints what resilient.init() would do here, and checks that the peers resolve an
 DIR fits the grace period. Exits with 1 if it finds a problem. Safe beside a live run.
 """
 
+import concurrent.futures
 import contextlib
 import math
 import os
-import shutil
+import secrets
 import subprocess
 import sys
-import tempfile
-import threading
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 from absl import flags
 
 from resilient.cluster import Cluster, network, slurm
-from resilient.errors import CheckpointError, ConfigError, ResilientError
+from resilient.errors import CheckpointError, ConfigError, RefusedError, ResilientError
 from resilient.log import listing
 from resilient.loop.options import Options
 from resilient.notices.sources import describe_defaults, least_warnings
 from resilient.protocol.countdown import EXIT_SECONDS, Countdown
 from resilient.runtime import devices, rendezvous
-from resilient.store import directory as run_directory
+from resilient.store import run, threads
+from resilient.store.attempt import check_conditional_writes, unwritable
+from resilient.store.objects import Objects
 
 _Rows = Iterator[tuple[str, str]]
 
 _MB = 10**6
-_PROBE_MB = 64
+_PROBE_MB, _PROBE_FILES = 64, 8
 _DNS_SECONDS = 10.0
-_DISK_SECONDS = 60.0
 _IMPORT_SECONDS = 120.0
 _GPU_DRIVERS = "/dev/nvidiactl", "/dev/kfd", "/dev/dxg"
 _COUNT_GPUS = "import tensorflow as tf; print(len(tf.config.list_physical_devices('GPU')))"
@@ -121,8 +120,8 @@ def _peers(cluster: Cluster) -> _Rows:
     def look_up() -> None:
         found.update(host for host in waiting if network.resolves(host))
 
-    threads = [threading.Thread(target=look_up, daemon=True) for _ in hosts[:32]]
-    _run_for(_DNS_SECONDS, threads)
+    # A look-up takes no time limit.
+    concurrent.futures.wait([threads.start(look_up) for _ in hosts[:32]], _DNS_SECONDS)
     if missing := [host for host in hosts if host not in found]:
         raise ConfigError(
             f"These hosts don't resolve:{listing(missing)}\ninit() would wait for them. Check the "
@@ -131,15 +130,6 @@ def _peers(cluster: Cluster) -> _Rows:
         )
     bypassed = network.proxy_bypass(cluster.workers, os.environ)
     yield "peers", f"all resolve{'; traffic to them bypasses the proxy' if bypassed else ''}"
-
-
-def _run_for(seconds: float, threads: list[threading.Thread]) -> None:
-    """Neither a look-up nor a write to a dead mount takes a time limit."""
-    limit = time.monotonic() + seconds
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join(max(limit - time.monotonic(), 0))
 
 
 def _joining() -> _Rows:
@@ -157,12 +147,14 @@ def _stopping(options: Options) -> _Rows:
 
 
 def _storage(name: str, options: Options, state_mb: float | None) -> _Rows:
-    directory = run_directory.resolve(name)
-    existing = next(path for path in (directory, *directory.parents) if os.path.lexists(path))
-    speed = _write_speed(existing, directory)
-    free = shutil.disk_usage(existing).free / _MB
-    writable = "is writable" if existing == directory else "can be made"
-    yield "directory", f"{directory} {writable}: {speed:,.0f} MB/s, {free:,.0f} MB free"
+    directory = run.resolve(name)
+    try:
+        speed = _write_speed(directory)
+    except RefusedError as error:
+        raise unwritable(directory, error) from None
+    free = directory.free_bytes() / _MB
+    room = f", {free:,.0f} MB free" if free < math.inf else ""
+    yield "directory", f"{directory} is writable: {speed:,.0f} MB/s{room}"
     saved = _saved_mb(directory)
     size = state_mb or max(saved[:1], default=0)
     countdown = Countdown()
@@ -196,37 +188,24 @@ def _storage(name: str, options: Options, state_mb: float | None) -> _Rows:
         )
 
 
-def _saved_mb(directory: Path) -> list[float]:
+def _saved_mb(directory: Objects) -> list[float]:
     sizes = []
-    for checkpoint in run_directory.checkpoints(directory):
-        with contextlib.suppress(CheckpointError, OSError):
+    for checkpoint in run.checkpoints(directory):
+        with contextlib.suppress(CheckpointError):
             sizes.append(checkpoint.manifest().size / _MB)
     return sizes
 
 
-def _write_speed(folder: Path, directory: Path) -> float:
-    """Durable megabytes a second, to a file with no name, which not even a kill leaves behind."""
-    outcome: list[float | OSError] = []
-    blocks = [os.urandom(_MB) for _ in range(_PROBE_MB)]  # Zeros might be compressed away.
-
-    def write() -> None:
-        try:
-            with tempfile.TemporaryFile(dir=folder) as file:
-                start = time.monotonic()
-                file.writelines(blocks)
-                file.flush()
-                os.fsync(file.fileno())
-                speed = _PROBE_MB / (time.monotonic() - start)
-            outcome.append(speed)
-        except OSError as error:
-            outcome.append(error)
-
-    _run_for(_DISK_SECONDS, [threading.Thread(target=write, daemon=True)])
-    if outcome and isinstance(outcome[0], float):
-        return outcome[0]
-    slow = f"{_PROBE_MB} MB took over {_DISK_SECONDS:g} s"
-    cause = getattr(outcome[0], "strerror", "") if outcome else slow
-    raise ConfigError(
-        f"{directory} can't be written to ({cause}). Check the mount and its permissions, or give "
-        "another folder that all workers share."
-    )
+def _write_speed(directory: Objects) -> float:
+    """Durable megabytes a second. If a kill leaves the files behind, the next run removes them."""
+    probe = f"{run.ATTEMPTS}/debris-{secrets.token_hex(8)}"
+    names = [f"{probe}-{number}" for number in range(_PROBE_FILES)]
+    content = os.urandom(_PROBE_MB * _MB // _PROBE_FILES)  # Zeros might be compressed away.
+    directory.list(probe)  # Where nothing works, there is nothing to clean up.
+    try:
+        check_conditional_writes(directory, probe)
+        start = time.monotonic()
+        threads.each(lambda name: directory.create(name, content), names, 4)
+        return _PROBE_MB / (time.monotonic() - start)
+    finally:
+        directory.delete(probe, *names)

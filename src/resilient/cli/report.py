@@ -12,12 +12,16 @@ from typing import Any
 from absl import flags
 from matplotlib.figure import Figure
 
-from resilient import journal, story
+from resilient import story
 from resilient.cli import status
-from resilient.errors import ConfigError
+from resilient.errors import ConfigError, RefusedError
+from resilient.store import journal
+from resilient.store.objects import Objects, is_url, locate
+from resilient.store.run import REPORT
 
 _COLOURS = dict(zip(story.USES, ["#2b7bba", "#3a9e5f", "#b5b5b5", "#d1495b"], strict=True))
 _MARK = '<meta name="generator" content="resilient report">'
+_LARGEST_PAGE = 256 << 20
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; max-width: 60rem; margin: 2rem auto;
   padding: 0 1rem }
@@ -32,24 +36,37 @@ def define(values: flags.FlagValues) -> None:
 
 
 def main(values: flags.FlagValues, arguments: list[str]) -> int:
-    path = status.run_directory(arguments)
-    events = journal.read(path)
+    path, events = status.open_run(arguments)
     if not events:
         raise ConfigError(f"{path} has no journal, so there is nothing to plot.")
-    output = Path(values.output or path / "report.html")
+    page = _page(path, events).encode(errors="replace")
+    output = values.output or f"{path}/{REPORT}"
     try:
-        if not values.output and output.exists() and _MARK.encode() not in output.read_bytes():
-            raise ConfigError(f"{output} is someone else's file. Choose another with --output.")
-        output.write_text(_page(path, events), encoding="utf-8", errors="replace")
-    except OSError as error:
+        if not values.output:
+            old = path.read(REPORT, _LARGEST_PAGE)
+            if old is not None and _MARK.encode() not in old:
+                raise ConfigError(f"{output} is someone else's file. Choose another with --output.")
+            _replace(path, REPORT, page)
+        elif is_url(location := locate(output)):
+            folder, _, name = location.rpartition("/")
+            _replace(Objects.at(locate(folder)), name, page)
+        else:
+            Path(output).write_bytes(page)
+    except (OSError, RefusedError) as error:
         raise ConfigError(f"Can't write {output} ({error}). Choose another --output.") from error
     print(output)
     return 0
 
 
-def _page(path: Path, events: list[journal.Event]) -> str:
+def _replace(objects: Objects, name: str, content: bytes) -> None:
+    if not objects.create(name, content):
+        objects.delete(name)
+        objects.create(name, content)
+
+
+def _page(path: Objects, events: list[journal.Event]) -> str:
     attempts = story.attempts(events)
-    state, name = status.state_of(path, attempts), html.escape(path.name)
+    state, name = status.state_of(path, attempts), html.escape(path.location.rpartition("/")[2])
     seconds = story.totals(attempts)
     rows = "".join(
         "<tr>" + "".join(f"<td>{html.escape(cell)}</td>" for cell in row) + "</tr>\n"

@@ -7,7 +7,6 @@ import dataclasses
 import json
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
 from absl import flags
@@ -15,9 +14,10 @@ from rich import filesize
 from rich.console import Console
 from rich.table import Table
 
-from resilient import journal, story
-from resilient.errors import CheckpointError, ConfigError
-from resilient.store import attempt, directory
+from resilient import story
+from resilient.errors import CheckpointError, ConfigError, RefusedError
+from resilient.store import attempt, journal, run
+from resilient.store.objects import Objects, is_url
 
 ATTEMPT_COLUMNS = "attempt", "workers", "steps", "ended", "steps lost", "time to recover"
 
@@ -29,20 +29,23 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_bool("json", False, "Print JSON, for scripts.", flag_values=values)
 
 
-def run_directory(arguments: list[str]) -> Path:
+def open_run(arguments: list[str]) -> tuple[Objects, list[journal.Event]]:
     if len(arguments) != 1:
         raise flags.Error("Name one run directory.")
-    path = directory.resolve(arguments[0])
-    if not ((path / journal.FILE).exists() or directory.checkpoints(path)):
-        raise ConfigError(f"{path} holds no run. Give the directory that the script was given.")
-    return path
+    path = run.resolve(arguments[0])
+    events = journal.read(path)
+    if not (events or run.checkpoints(path)):
+        bucket = ", and check that the bucket exists" if is_url(path.location) else ""
+        raise ConfigError(
+            f"{path} holds no run. Give the directory that the script was given{bucket}."
+        )
+    return path, events
 
 
 def main(values: flags.FlagValues, arguments: list[str]) -> int:
-    path = run_directory(arguments)
-    events = journal.read(path)
+    path, events = open_run(arguments)
     attempts = story.attempts(events)
-    described = (_describe(each, values.verify) for each in directory.checkpoints(path))
+    described = (_describe(each, values.verify) for each in run.checkpoints(path))
     checkpoints = list(filter(None, described))
     checkpoints = _vanished(events, checkpoints) + checkpoints
     state, useful = state_of(path, attempts), story.useful_share(attempts)
@@ -69,7 +72,7 @@ def main(values: flags.FlagValues, arguments: list[str]) -> int:
     return int(values.verify and any(each["problem"] for each in checkpoints))
 
 
-def state_of(path: Path, attempts: list[story.Attempt]) -> str:
+def state_of(path: Objects, attempts: list[story.Attempt]) -> str:
     if attempt.looks_live(path):
         return "live"
     reason = attempts[-1].reason if attempts else "unknown"
@@ -118,21 +121,20 @@ def _vanished(events: list[journal.Event], found: list[dict[str, Any]]) -> list[
     return [row | {"step": steps[-1], "problem": "it was saved, but is gone"}]
 
 
-def _describe(checkpoint: directory.Checkpoint, verify: bool) -> dict[str, Any] | None:
+def _describe(checkpoint: run.Checkpoint, verify: bool) -> dict[str, Any] | None:
     row: dict[str, Any] = dict.fromkeys(["bytes", "kind", "time", "problem"])
-    row |= {"step": checkpoint.step, "folder": checkpoint.path.name}
+    row |= {"step": checkpoint.step, "folder": checkpoint.name}
     try:
         manifest = checkpoint.manifest()
         row |= {"bytes": manifest.size, "kind": manifest.kind, "time": manifest.time}
         if verify:
-            from resilient.store.load import read_arrays  # NumPy is slow to import.
+            from resilient.store import read  # NumPy is slow to import.
 
-            for worker in {entry.worker for entry in manifest.arrays}:
-                read_arrays(
-                    checkpoint.path, manifest, [e for e in manifest.arrays if e.worker == worker]
-                )
-    except (CheckpointError, OSError) as error:
-        if checkpoint not in directory.checkpoints(checkpoint.path.parent):
+            read.verify(checkpoint, manifest)
+    except RefusedError:  # It says nothing about the checkpoint.
+        raise
+    except CheckpointError as error:
+        if checkpoint not in run.checkpoints(checkpoint.objects, checkpoint.step):
             return None  # A live run has just pruned it.
         row["problem"] = str(error)
     return row

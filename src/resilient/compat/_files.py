@@ -13,7 +13,7 @@ import tensorflow as tf
 from resilient.compat import _seeds
 from resilient.errors import ConfigError
 from resilient.log import log
-from resilient.store.files import sync
+from resilient.store.disk import sync
 
 
 class Files:
@@ -93,10 +93,14 @@ def _save_durably(
     _sync(manager.directory)
 
 
+def _local(directory: str) -> Path:
+    return Path(os.fspath(directory).removeprefix("file://"))
+
+
 def _contents(directory: str) -> dict[Path, int]:
     """The files and when they changed. None for a URL, whose store sees to durability."""
     found = {}
-    for path in Path(directory).glob("*"):
+    for path in _local(directory).glob("*"):
         with contextlib.suppress(FileNotFoundError):  # a peer's scratch folder, or a draft
             if path.is_file():
                 found[path] = path.stat().st_mtime_ns
@@ -105,6 +109,6 @@ def _contents(directory: str) -> dict[Path, int]:
 
 def _sync(directory: str) -> None:
     if files := _contents(directory):
-        for path in [*files, Path(directory), Path(directory).resolve().parent]:
+        for path in [*files, _local(directory), _local(directory).resolve().parent]:
             with contextlib.suppress(FileNotFoundError, PermissionError):  # none of this save's
                 sync(path)

@@ -6,8 +6,8 @@ from typing import Any
 
 from resilient import hooks
 from resilient.compat._files import Files
-from resilient.journal import Journal
 from resilient.loop.engine import Engine
+from resilient.store.journal import Journal
 
 
 class FileKeeper:
@@ -42,7 +42,15 @@ class FileKeeper:
         self._saved = True
         self._engine.saved(self.step, kind, time.monotonic() - start)
 
+    def keep_pace(self) -> bool:
+        return True
+
     def wait(self) -> None:
+        pass
+
+    await_durable = wait
+
+    def release(self, seconds: float, *, lost: bool) -> None:
         pass
 
     def rescue(self) -> None:

@@ -12,7 +12,7 @@ from resilient.keras._fit import Fit
 from resilient.loop.options import Options
 from resilient.runtime import keras_private, keras_workers
 from resilient.runtime.feed import Input
-from resilient.store.directory import resolve
+from resilient.store.run import resolve
 
 
 class PreemptionCheckpoint(keras.callbacks.Callback):
@@ -22,7 +22,7 @@ class PreemptionCheckpoint(keras.callbacks.Callback):
     input. On a notice `fit` raises `resilient.Preempted`, so the code after it doesn't run.
 
     Args:
-        directory: The run directory. Each fit of a script needs its own.
+        directory: The run directory, as for `resilient.Loop`. Each fit of a script needs its own.
         state: More to save, as for `resilient.Loop`.
         **options: Those of `resilient.Loop`. A step is a batch.
     """

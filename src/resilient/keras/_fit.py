@@ -14,7 +14,6 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -31,6 +30,7 @@ from resilient.loop.options import Options
 from resilient.loop.uncaught import closing_on_uncaught
 from resilient.runtime import keras_private
 from resilient.runtime.feed import Input
+from resilient.store.objects import Objects
 
 _HOOKS = [
     *(f"on_{what}_{when}" for what in ("train", "test") for when in ("begin", "end")),
@@ -39,7 +39,7 @@ _HOOKS = [
     "on_epoch_end",
 ]
 _END_OF_INPUT = StopIteration, tf.errors.OutOfRangeError
-_finished: set[Path] = set()
+_finished: set[str] = set()
 
 
 @dataclass
@@ -53,7 +53,12 @@ class Place:
 
 class Fit:
     def __init__(
-        self, model: Any, callbacks: Any, directory: Path, state: dict[str, Any], options: Options
+        self,
+        model: Any,
+        callbacks: Any,
+        directory: Objects,
+        state: dict[str, Any],
+        options: Options,
     ) -> None:
         self.running = False
         self._model = model
@@ -133,7 +138,7 @@ class Fit:
                 self._start_replay()
 
     def _refuse_second_fit(self) -> None:
-        if self._directory in _finished:
+        if self._directory.location in _finished:
             raise ConfigError(
                 f"An earlier fit in this process has finished in {self._directory}, and this one "
                 "would get its result. Give each fit a PreemptionCheckpoint with a directory of "
@@ -312,7 +317,7 @@ class Fit:
             self._place = Place(self._place.epoch, 0, False, bool(self._model.stop_training), True)
             self._engine.boundary(self._step, last=True)
         self._end(None)
-        _finished.add(self._directory)
+        _finished.add(self._directory.location)
 
     def _input_changed(self) -> CheckpointError:
         return CheckpointError(

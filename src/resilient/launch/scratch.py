@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from resilient.errors import ConfigError
-from resilient.store import directory as run_directory
+from resilient.store import run as run_directory
 
 
 class Scratch:
@@ -12,19 +12,19 @@ class Scratch:
         """Files of the user's from before the time `spare_before` must not be put at risk."""
         self._first = first
         self._spare_before = spare_before
-        self._stand_ins: dict[Path, Path] = {}
+        self._stand_ins: dict[str, str] = {}
 
-    def find(self, path: Path) -> Path:
+    def find(self, path: str) -> str:
         return self._stand_ins.get(path, path)
 
-    def claim(self, path: Path) -> Path:
+    def claim(self, path: str) -> str:
         if path not in self._stand_ins and path not in self._stand_ins.values():
             self._check(path)
             suffix = f"-{len(self._stand_ins) + 1}" if self._stand_ins else ""
-            self._stand_ins[path] = Path(self._first + suffix)
+            self._stand_ins[path] = self._first + suffix
         return self.find(path)
 
-    def _check(self, path: Path) -> None:
+    def _check(self, path: str) -> None:
         """Only our own writes go to the stand-in. The script's, such as a best model, would not."""
         if self._spare_before is None:
             return

@@ -11,7 +11,6 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from resilient import hooks
@@ -50,16 +49,16 @@ class _Reporter(hooks.Observer):
             from resilient.launch.scratch import Scratch  # Other runs import absl when they like.
 
             self._scratch = Scratch(request.directory, request.spare_before)
-        self._named: dict[Path, Path] = {}  # what the script called each run directory
-        self._loops: dict[Path, int] = {}
+        self._named: dict[str, str] = {}  # what the script called each run directory
+        self._loops: dict[str, int] = {}
         self._loop = 0
         self._tracer = request.trace and Tracer(*request.trace)
         self.traces = bool(self._tracer)
 
-    def opened(self, directory: Path) -> None:
+    def opened(self, directory: str) -> None:
         self._loop = self._loops.setdefault(directory, len(self._loops))
         if directory in self._named:
-            self._send({"event": "opened", "path": str(self._named[directory])})
+            self._send({"event": "opened", "path": self._named[directory]})
 
     def see(self, snapshot: Any, strays: Callable[[Any], dict[str, Any]], *, last: bool) -> None:
         if self._tracer and self._tracer.note(self._loop, snapshot, strays, last=last):
@@ -83,12 +82,12 @@ class _Reporter(hooks.Observer):
     def recorded(self, event: dict[str, Any]) -> None:
         self._send(event)
 
-    def directory(self, path: Path, *, train: bool) -> Path:
+    def directory(self, location: str, *, train: bool) -> str:
         if not self._scratch:
-            return path
+            return location
         if train:
-            self._named.setdefault(self._scratch.claim(path), path)
-        return self._scratch.find(path)
+            self._named.setdefault(self._scratch.claim(location), location)
+        return self._scratch.find(location)
 
     def hurried(self) -> bool:
         poll = select.poll()

@@ -50,7 +50,7 @@ class Alarm:
         for peer in {(rank + 1) % size, 0} - {rank}:
             self.spawn("health", self._watch_health, peer)
 
-    def spawn(self, name: str, target: Callable[..., None], *args: Any) -> threading.Thread:
+    def spawn(self, name: str, target: Callable[..., object], *args: Any) -> threading.Thread:
         """Starts a thread whose errors end the run."""
 
         def run() -> None:

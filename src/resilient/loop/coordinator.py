@@ -12,7 +12,6 @@ from typing import Any
 
 from resilient import hooks
 from resilient.errors import ConfigError
-from resilient.journal import Journal
 from resilient.log import log
 from resilient.loop.alarm import Alarm
 from resilient.loop.group import Abandoned, Group
@@ -21,6 +20,7 @@ from resilient.notices import polling, signals, sources
 from resilient.notices.notice import Notice
 from resilient.protocol.agreement import Agreement, Order, Report, Task, decide
 from resilient.protocol.countdown import Countdown
+from resilient.store.journal import Journal
 
 _TICK = 0.05
 _SWALLOWED_SECONDS = 3.0  # TensorFlow looks at its own handler's flag once a second.

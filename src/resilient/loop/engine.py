@@ -1,6 +1,7 @@
 """What happens at the boundaries between steps, whoever reports them."""
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -8,8 +9,14 @@ from typing import Any, NoReturn, Protocol
 
 from resilient import hooks
 from resilient.cluster import Cluster
-from resilient.errors import ConfigError, PeerLostError, Preempted, ResilientError, WorkerError
-from resilient.journal import Journal
+from resilient.errors import (
+    ConfigError,
+    OutageError,
+    PeerLostError,
+    Preempted,
+    ResilientError,
+    WorkerError,
+)
 from resilient.log import log
 from resilient.loop.alarm import Alarm, Failure
 from resilient.loop.coordinator import Coordinator
@@ -21,8 +28,11 @@ from resilient.notices import signals, sources
 from resilient.protocol.agreement import Task
 from resilient.protocol.countdown import Countdown
 from resilient.runtime import private
+from resilient.store.journal import Journal
 
 _UNWIND_SECONDS = 3.0
+_RESCUE_PATIENCE = 60.0  # After a failure nobody trains, so the storage gets less time.
+_CLOSING_SECONDS = 20.0  # for the journal's last lines, and for giving up the run directory
 
 
 class Keeper(Protocol):
@@ -44,10 +54,20 @@ class Keeper(Protocol):
     def save(self, kind: str) -> None:
         """Begins a save, unless this boundary has one. Reports its end to `Engine.saved`."""
 
-    def wait(self) -> None: ...
+    def keep_pace(self) -> bool:
+        """Waits, with all workers, for the save under way. False if the storage holds it up."""
+
+    def wait(self) -> None:
+        """Returns once the newest save has ended, which an outage may have made it do."""
+
+    def await_durable(self) -> None:
+        """Returns once the newest save is durable, or raises `OutageError`."""
 
     def rescue(self) -> None:
         """Saves what it can with no help from peers, while the training thread may be stuck."""
+
+    def release(self, seconds: float, *, lost: bool) -> None:
+        """Lets the next attempt in. `lost` tells that a worker is, and that any rescue is over."""
 
     def close(self) -> None: ...
 
@@ -127,7 +147,7 @@ class Engine:
         if (every and step // every > before // every) or wanted:
             keeper.save(kind or "periodic")
         if wanted:
-            keeper.wait()
+            keeper.keep_pace()
         must_save = last
         while task := coordinator.next_task(must_save=must_save):
             must_save = False
@@ -138,7 +158,7 @@ class Engine:
                     self._stop()
                 self._stop_deferred = True
         if last:
-            keeper.wait()
+            keeper.await_durable()
         self._left_boundary = time.monotonic()
         if self._trained and not last:
             self._held_up += self._left_boundary - self._reached_boundary
@@ -157,7 +177,7 @@ class Engine:
         keeper.save(kind)
         if in_background:
             return False
-        keeper.wait()
+        keeper.await_durable()
         return not self._all_say(Countdown.can_train_on)
 
     def _all_say(self, question: Callable[[Countdown, float], bool]) -> bool:
@@ -174,6 +194,14 @@ class Engine:
         self._watchdog.steps_begun += 1
         self._watchdog.away(in_step=True)
         hooks.observer.reached("step", step)
+
+    def storage_patience(self) -> float:
+        """The seconds for which a call of the storage may fail or hang, as things stand."""
+        return min(
+            self.coordinator.countdown.storage_patience(time.monotonic()),
+            self.options.stall_timeout or math.inf,
+            _RESCUE_PATIENCE if self.alarm.failure else math.inf,
+        )
 
     def began_save(self) -> None:
         with self.coordinator.locked_countdown() as countdown:
@@ -274,6 +302,12 @@ class Engine:
         idle, held_up = time.monotonic() - self._reached_boundary, self._held_up
         times = {"idle": round(idle, 3), "held_up": round(held_up, 3)}
         self.journal.record("exit", step=self._keeper.step, **fields, **times)
+        seconds = min(self.storage_patience(), _CLOSING_SECONDS)
+        if isinstance(self.alarm.cause, OutageError):
+            seconds = 0.2  # It has had its time.
+        limit = time.monotonic() + seconds
+        self.journal.flush(seconds)
+        self._keeper.release(max(limit - time.monotonic(), 0.2), lost=fields["reason"] == "lost")
 
     def _disband(self) -> None:
         self._closed = True

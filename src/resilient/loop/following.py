@@ -4,21 +4,21 @@ import os
 import re
 import time
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
-from resilient import journal
 from resilient.errors import CheckpointError, ConfigError, DamagedCheckpointError
 from resilient.log import log
 from resilient.loop.options import is_number
 from resilient.runtime.state import State
 from resilient.runtime.walk import walk
-from resilient.store import directory as run_directory
+from resilient.store import journal
+from resilient.store import run as run_directory
 from resilient.store.arrays import Snapshot
-from resilient.store.directory import Checkpoint
-from resilient.store.load import read_arrays
+from resilient.store.objects import Objects
+from resilient.store.read import fetch
+from resilient.store.run import Checkpoint
 
-_POLL = 0.5
+_FIRST_POLL, _SLOWEST_POLL = 0.5, 5.0  # A bucket charges for every look.
 # What Keras adds to a model in `compile` and its first step. An evaluator's may not have it yet.
 _OF_TRAINING = re.compile(r"/(optimizer|compile_metrics|compile_loss|loss_tracker)/")
 
@@ -31,17 +31,19 @@ def follow(
     Checkpoints that are overtaken while the caller is busy are left out.
 
     Args:
-        directory: A run directory, which need not exist yet.
+        directory: A run directory or its URL, which need not exist yet.
         state: The entries of the run's state to restore, such as `{"model": model}`.
         timeout: The seconds to wait for a new checkpoint before raising an error.
     """
     if not is_number(timeout, 1e-9):
         raise ConfigError(f"timeout must be seconds above 0, not {timeout!r}.")
-    return _follow(run_directory.resolve(directory), State(state), state, timeout)
+    # An outage of the storage is waited out like any other gap between checkpoints.
+    objects = run_directory.resolve(directory).with_patience(lambda: timeout)
+    return _follow(objects, State(state), state, timeout)
 
 
 def _follow(
-    directory: Path, state: State, entries: Mapping[str, Any], timeout: float
+    directory: Objects, state: State, entries: Mapping[str, Any], timeout: float
 ) -> Iterator[int]:
     last: Checkpoint | None = None
     unreadable: set[Checkpoint] = set()
@@ -53,9 +55,9 @@ def _follow(
             for checkpoint in newer:
                 try:
                     snapshot = _read(checkpoint, entries)
-                except (DamagedCheckpointError, FileNotFoundError) as error:  # or just pruned
+                except DamagedCheckpointError as error:  # or just pruned
                     if checkpoint not in unreadable:
-                        log.warning("Passing over %s: %s", checkpoint.path, error)
+                        log.warning("Passing over %s: %s", checkpoint, error)
                     unreadable.add(checkpoint)
                     continue
                 state.restore(snapshot, {})
@@ -72,13 +74,15 @@ def _follow(
                         f"No new usable checkpoint came to {directory} in {timeout:g} s. Check "
                         "that the training runs and saves there, or raise follow(timeout=...)."
                     )
-                time.sleep(_POLL)
+                waited = timeout - (limit - time.monotonic())
+                time.sleep(min(max(waited / 20, _FIRST_POLL), _SLOWEST_POLL))
     finally:
         state.close(trained=False)
 
 
-def _has_finished(directory: Path) -> bool:
-    events = [event for event in journal.read(directory) if event["event"] in ("start", "exit")]
+def _has_finished(directory: Objects) -> bool:
+    recent = journal.read(directory, 2 * journal.PAGE_BYTES)
+    events = [event for event in recent if event["event"] in ("start", "exit")]
     return bool(events) and events[-1].get("reason") == "finished"
 
 
@@ -94,4 +98,4 @@ def _read(checkpoint: Checkpoint, entries: Mapping[str, Any]) -> Snapshot:
         return name.startswith(below) and not _OF_TRAINING.search(name)
 
     chosen = [entry for entry in manifest.entries_of(0) if wanted(entry.name)]
-    return Snapshot(manifest.step, read_arrays(checkpoint.path, manifest, chosen), manifest.notes)
+    return Snapshot(manifest.step, fetch(checkpoint, chosen), manifest.notes)

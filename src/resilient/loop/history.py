@@ -3,7 +3,7 @@
 import itertools
 from typing import Any, NamedTuple
 
-from resilient.journal import Event
+from resilient.store.journal import Event
 
 
 class History(NamedTuple):

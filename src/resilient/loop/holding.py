@@ -1,5 +1,6 @@
 """The copy of the state that a rescue would write, and when to refresh it."""
 
+import ctypes
 import time
 from collections import deque
 from collections.abc import Callable
@@ -9,6 +10,10 @@ from resilient.protocol.cadence import hold_interval
 from resilient.store.arrays import Snapshot
 
 _REVIEW_SECONDS = 0.25
+# glibc keeps the memory of a dropped copy, and seldom gives it to the next one, whose buffers must
+# be aligned. Unless that memory goes back to the system, one copy costs as much as three.
+_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
+_WORTH_TRIMMING = 32 << 20
 
 
 class Holder:
@@ -36,9 +41,11 @@ class Holder:
     def take(self, snapshot: Callable[[], Snapshot]) -> Snapshot:
         start = time.thread_time()
         taken = snapshot()
-        self._costs.append(time.thread_time() - start)
         if self._enabled:
             self.held = taken
+        if taken.size >= _WORTH_TRIMMING and not self._forced:  # It would slow every step.
+            _trim(0)
+        self._costs.append(time.thread_time() - start)
         return taken
 
     def _review(self) -> None:

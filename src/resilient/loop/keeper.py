@@ -1,37 +1,40 @@
 """Keeps a loop's state in its run directory."""
 
 import dataclasses
-import threading
 import time
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
-from resilient import hooks, journal
-from resilient.journal import Journal
+from resilient import hooks
+from resilient.errors import RefusedError
 from resilient.log import listing, log
-from resilient.loop import restoring, saving
+from resilient.loop import restoring
 from resilient.loop.engine import Engine
-from resilient.loop.group import Abandoned
 from resilient.loop.history import History
 from resilient.loop.holding import Holder
 from resilient.loop.rescue import Rescue
+from resilient.loop.writer import Writer
 from resilient.protocol.cadence import save_interval
 from resilient.runtime.state import State
 from resilient.runtime.strays import strays
-from resilient.store import directory as run_directory
+from resilient.store import journal, write
 from resilient.store.arrays import Role, Snapshot
-from resilient.store.attempt import Attempt
+from resilient.store.attempt import Attempt, unwritable
+from resilient.store.journal import Journal
 from resilient.store.manifest import Manifest
+from resilient.store.objects import PATIENCE_SECONDS, Objects
+from resilient.store.run import DRAFT
 
 Position = dict[str, Any]
+
+_RETRY_SECONDS = 1.0  # from a save that an outage has ended to the next
 
 
 class RunKeeper:
     def __init__(
         self,
         engine: Engine,
-        directory: Path,
+        directory: Objects,
         entries: Mapping[str, Any],
         position: Callable[[], Position],
         prepare: Callable[[Position | None], None] = lambda _: None,
@@ -44,7 +47,8 @@ class RunKeeper:
         self.restored: Position | None = None
         self.approximate = False  # whether what was restored had stand-ins for lost values
         self._engine = engine
-        self._directory = directory
+        self._directory = directory.with_patience(self._patience)
+        self._starting = True
         self._entries = entries
         self._position = position
         self._prepare = prepare
@@ -55,21 +59,34 @@ class RunKeeper:
         self._first_step = 0
         self._save_early = True
         self._saved: tuple[int, Position] | None = None  # the newest save, finished or not
-        self._writer: threading.Thread | None = None
+        self._writer: Writer  # from `open` on
         self._holder = Holder(engine.coordinator, engine.options.rescue, engine.group.rank == 0)
-        self._drifting: set[str] = set()  # what differed between workers when last compared
         self._history = History()
-        self._opened = self._last_save = time.monotonic()
+        self._opened = time.monotonic()
 
     @property
     def busy(self) -> bool:
-        return bool(self._writer and self._writer.is_alive())
+        return self._writer.busy
 
     def open(self) -> Journal:
-        hooks.observer.opened(self._directory)
-        group = self._engine.group
+        hooks.observer.opened(self._directory.location)
         self._state = State(self._entries)
         self._state.snapshot(0)  # What can't be saved should fail now, not at the first notice.
+        try:
+            self._take_directory()
+        except RefusedError as error:
+            raise unwritable(self._directory, error) from None
+        assert self._attempt
+        self._writer = Writer(self._engine, self._attempt, self._history.save_seconds)
+        return Journal(self._directory, self._attempt.number, self._engine.group.rank)
+
+    def _patience(self) -> float:
+        """At the start nothing is at stake yet, and a wrong address should be reported soon."""
+        seconds = self._engine.storage_patience()
+        return min(seconds, PATIENCE_SECONDS) if self._starting else seconds
+
+    def _take_directory(self) -> None:
+        group = self._engine.group
         if group.rank == 0:
             self._history = History.of(journal.read(self._directory))
             self._attempt = Attempt.begin(self._directory, self._history.last_attempt)
@@ -78,16 +95,17 @@ class RunKeeper:
         self._history = History(*history)
         if self._history.save_seconds:
             self._engine.expect_saves_of(self._history.save_seconds)
-        self._attempt = self._attempt or Attempt(self._directory, number, token)
-        self._attempt.join(group.rank)
-        return Journal(self._directory, number, leader=group.rank == 0)
+        if group.rank:
+            self._attempt = Attempt(self._directory, number, token)
+            self._attempt.join(group.rank)
 
     def restore(self) -> None:
         assert self._state
         start = time.monotonic()
         found = restoring.newest_usable(self._engine.group, self._directory)
-        self._prepare(found[0].notes["position"] if found else None)
-        step = found[0].step if found else 0
+        self._starting = False
+        self._prepare(found.snapshot.notes["position"] if found else None)
+        step = found.snapshot.step if found else 0
         if step < self._history.last_saved:
             log.warning(
                 "The journal says that step %d was saved, but that checkpoint is gone or damaged. "
@@ -97,8 +115,8 @@ class RunKeeper:
             )
         if found is None:
             return
-        snapshot, manifest = found
-        self._drifting = manifest.drifting
+        checkpoint, manifest, snapshot = found
+        self._writer.drifting = manifest.drifting
         self.approximate = bool(manifest.approximate)
         _warn_of_stand_ins(manifest)
         # A rescue saves only a stream's position. Its last saved iterator shortens the way there.
@@ -114,6 +132,9 @@ class RunKeeper:
         log.info("Resumed from step %d (read in %.2f s).", self.step, seconds)
         self._engine.journal.record("restore", step=self.step, seconds=seconds)
         del found, snapshot
+        spare = manifest.kind == "rescue" and self._engine.options.keep == 1 and not streams
+        if spare and self._engine.group.rank == 0 and DRAFT not in checkpoint.files:
+            self._writer.prune(checkpoint, 1)  # The rescue has proved whole, so its spare may go.
         for _ in self._state.catch_up():
             self._engine.pause()
 
@@ -125,7 +146,7 @@ class RunKeeper:
         if after_first and self._state:
             self._state.warn_of_unsaved_input()
             if not self._save_early:
-                self._engine.alarm.spawn("warm-up", lambda: saving.parts().warm_up())
+                self._engine.alarm.spawn("warm-up", write.orbax)
             if not self._engine.options.rescue:
                 self._light_snapshot()  # The first step makes variables that we may have to refuse.
         if step > before:
@@ -136,30 +157,45 @@ class RunKeeper:
         return after_first and self._save_early
 
     def _save_is_due(self) -> bool:
-        now, history = time.monotonic(), self._history
+        now, history, writer = time.monotonic(), self._history, self._writer
         interval = self._engine.options.save_every_seconds or save_interval(
-            history.save_seconds, history.seconds + now - self._opened, history.losses
+            writer.seconds, history.seconds + now - self._opened, history.losses
         )
-        return now > self._last_save + interval and not self.busy and self.step > self._first_step
+        due = now > writer.ended + (_RETRY_SECONDS if writer.owed else interval)
+        return due and not self.busy and self.step > self._first_step
 
     def save(self, kind: str) -> None:
-        """Begins to save this boundary, unless it is saved already."""
-        if self._saved == (self.step, self._position()):
+        """Begins to save this boundary, unless it is saved already.
+
+        A periodic save is put off while the storage holds up the one before.
+        """
+        begun = self._saved == (self.step, self._position())
+        held_up = not begun and not self.keep_pace()
+        if kind == "periodic" and (begun or held_up):
+            if held_up:
+                self._writer.owed = True
             return
         self.wait()
+        if begun and not self._writer.outage:
+            return
         start = time.monotonic()
         self._engine.began_save()
         snapshot = self._fresh
         if snapshot is None or snapshot.common:  # A light one lacks the streams' iterators.
             snapshot = self._holder.take(self._snapshot)
         self._saved = self.step, snapshot.notes["position"]
-        self._writer = self._engine.alarm.spawn("save", self._write, snapshot, kind, start)
+        self._writer.begin(snapshot, kind, start)
+
+    def keep_pace(self) -> bool:
+        return self._writer.keep_pace()
 
     def wait(self) -> None:
-        """Returns once the newest save is durable."""
-        self._engine.join(self._writer)
-        if self._engine.alarm.failure:
-            raise Abandoned
+        self._writer.wait()
+
+    def await_durable(self) -> None:
+        self.wait()
+        if self._writer.outage:
+            raise self._writer.outage
 
     def pin(self) -> None:
         """Until `unpin`, boundaries stand for the state as it is now."""
@@ -173,26 +209,29 @@ class RunKeeper:
         if attempt is None:
             return
         start, group = time.monotonic(), engine.group
-        engine.journal.writes &= attempt.is_current
-        rescue = held and Rescue(attempt, held, self._drifting, group.rank, group.size)
-        if rescue and (manifest := rescue.run(group.limit)):
-            engine.journal.writes = True
+        rescue = held and Rescue(attempt, held, self._writer.drifting, group.rank, group.size)
+        if held and rescue and (rescued := rescue.run(group.limit)):
+            engine.journal.writes, manifest = True, rescued.manifest
             # The names of statistics, as against values that training goes on from.
-            arrays = held.arrays if held else {}
+            arrays = held.arrays
             lost = {each["name"] for each in manifest.approximate} & arrays.keys()
             names = sorted(name for name in lost if arrays[name].role in (Role.MIRRORED, Role.SUM))
             seconds = time.monotonic() - start
             engine.saved(manifest.step, "rescue", seconds, bytes=manifest.size, stand_ins=names)
             _warn_of_stand_ins(manifest)
-            if held and not held.common:  # or the checkpoint with their iterators might go
-                self._prune()
-        attempt.release()  # The leader may be unable to.
+            # A rescue holds no stream iterators, so keep the older checkpoint that does.
+            if not held.common:
+                # A mounted bucket may let two survivors write at once, so a spare is kept.
+                self._writer.prune(rescued.checkpoint, max(engine.options.keep, 2))
+
+    def release(self, seconds: float, *, lost: bool) -> None:
+        # After a loss the leader may be unable to.
+        if self._attempt and (lost or self._engine.group.rank == 0):
+            self._attempt.lease.release(seconds)
 
     def close(self) -> None:
         if self._state:
             self._state.close(trained=self.step > self._first_step)
-        if self._attempt and self._engine.group.rank == 0:
-            self._attempt.release()
 
     def _light_snapshot(self) -> Snapshot:
         return self._snapshot(light=True)
@@ -202,31 +241,6 @@ class RunKeeper:
         snapshot = self._pinned or self._state.snapshot(self.step, light=light)
         notes = snapshot.notes | {"position": self._position()}
         return dataclasses.replace(snapshot, step=self.step, notes=notes)
-
-    def _write(self, snapshot: Snapshot, kind: str, start: float) -> None:
-        assert self._attempt
-        engine = self._engine
-        own = saving.save(engine.group, self._attempt, snapshot, kind, self._drifting)
-        if diverged := sorted(snapshot.trainable.intersection(own)):
-            log.warning(
-                "THE WORKERS HAVE DIVERGED: these trainable variables differ between them at step "
-                "%d, so their gradients aren't being synchronized. Make the model in the "
-                "strategy's scope, and sum them with all_reduce or an optimizer that does. If a "
-                "variable is meant to differ, give it trainable=False.%s",
-                snapshot.step,
-                listing(diverged),
-            )
-        self._last_save = time.monotonic()
-        self._history = self._history._replace(save_seconds=self._last_save - start)
-        engine.saved(snapshot.step, kind, self._last_save - start, bytes=snapshot.size)
-        if engine.group.rank == 0:
-            self._prune()
-
-    def _prune(self) -> None:
-        try:
-            run_directory.prune(self._directory, self._engine.options.keep)
-        except OSError as error:
-            log.warning("Could not remove an old checkpoint: %s", error)
 
 
 def _warn_of_stand_ins(manifest: Manifest) -> None:

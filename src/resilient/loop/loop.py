@@ -13,7 +13,7 @@ from resilient.loop.engine import Engine
 from resilient.loop.keeper import RunKeeper
 from resilient.loop.options import Options, is_count
 from resilient.notices.sources import Choice
-from resilient.store.directory import resolve
+from resilient.store.run import resolve
 
 
 class Loop:
@@ -23,7 +23,7 @@ class Loop:
     `steps` raises `Preempted`, a `SystemExit` with the restart code.
 
     Args:
-        directory: The run directory, on a file system that all workers share.
+        directory: The run directory: an `s3://` or `gs://` URL, or a folder that all workers share.
         state: Everything that training changes, by name. What is not in it is not restored.
         grace_period: The seconds from a notice until the process is killed. Training goes on for
             as much of it as is safe. With 0, a notice means save and exit.
@@ -32,7 +32,8 @@ class Loop:
             run's history of failures.
         keep: How many checkpoints to keep.
         exit_code: The code that asks for a restart.
-        stall_timeout: The seconds after which a step counts as hung, or None for no limit.
+        stall_timeout: The seconds after which a step counts as hung, or None for no limit. No
+            call of the storage is waited for longer either.
         rescue: Whether to hold a recent copy of the state, to be saved when a worker is lost or a
             step hangs. It is refreshed as often as 1% of the time allows, or at "every_step".
         notices: Sources of notices besides SIGTERM, Slurm's time limit and the cloud's. Each is a

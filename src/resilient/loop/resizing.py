@@ -1,17 +1,16 @@
 """What becomes of each worker's own values when the number of workers changes."""
 
-from pathlib import Path
-
 import numpy as np
 
 from resilient.errors import CheckpointError
 from resilient.log import listing, log
 from resilient.store.arrays import Array, Role
-from resilient.store.load import read_arrays
 from resilient.store.manifest import Manifest
+from resilient.store.read import fetch
+from resilient.store.run import Checkpoint
 
 
-def read_resized(folder: Path, manifest: Manifest, rank: int, size: int) -> dict[str, Array]:
+def read_resized(folder: Checkpoint, manifest: Manifest, rank: int, size: int) -> dict[str, Array]:
     roles = {entry.name: entry.role for entry in manifest.arrays if entry.worker is not None}
     if stuck := sorted(name for name, role in roles.items() if role == Role.LOCAL):
         raise CheckpointError(
@@ -19,11 +18,11 @@ def read_resized(folder: Path, manifest: Manifest, rank: int, size: int) -> dict
             f"they can't be shared out among {size}:{listing(stuck)}\nResume with "
             f"{manifest.workers} workers, or start a new run from what resilient.load() gives."
         )
-    arrays = read_arrays(folder, manifest, manifest.entries_of(0))
+    arrays = fetch(folder, manifest.entries_of(0))
     sums = {name: array.value() for name, array in arrays.items() if array.role is Role.SUM}
     for worker in range(1, manifest.workers):
         entries = [entry for entry in manifest.entries_of(worker) if entry.name in sums]
-        for name, share in read_arrays(folder, manifest, entries).items():
+        for name, share in fetch(folder, entries).items():
             sums[name] = sums[name] + share.value()
     for name, total in sums.items():
         arrays[name] = Array.of(np.zeros_like(total) if rank else np.asarray(total), Role.SUM)

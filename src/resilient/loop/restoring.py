@@ -3,46 +3,53 @@
 import contextlib
 import time
 from collections.abc import Collection
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from resilient import hooks
 from resilient.errors import CheckpointError, DamagedCheckpointError
 from resilient.log import listing, log
 from resilient.loop.group import Group
 from resilient.loop.resizing import read_resized
-from resilient.store import directory as run_directory
+from resilient.store import manifest as manifests
+from resilient.store import run
 from resilient.store.arrays import Array, Snapshot
 from resilient.store.attempt import VISIBLE_SECONDS
-from resilient.store.directory import Checkpoint
-from resilient.store.load import read_arrays
 from resilient.store.manifest import Manifest
+from resilient.store.objects import Objects
+from resilient.store.read import check_files, fetch
+from resilient.store.run import Checkpoint
 
 
-def newest_usable(group: Group, directory: Path) -> tuple[Snapshot, Manifest] | None:
+class Found(NamedTuple):
+    checkpoint: Checkpoint
+    manifest: Manifest
+    snapshot: Snapshot
+
+
+def newest_usable(group: Group, directory: Objects) -> Found | None:
     """This worker's part of the newest checkpoint that is whole. None if there never was one."""
-    mine = [(c.step, c.revision) for c in run_directory.checkpoints(directory)]
-    listed = group.exchange("main", mine, lambda seen: sorted({tuple(c) for s in seen for c in s}))
+    mine = {(c.step, c.revision): c for c in run.checkpoints(directory)}
+    listed = group.exchange("main", [*mine], lambda all_: sorted({(*c,) for s in all_ for c in s}))
     damaged: dict[Checkpoint, str] = {}
     for step, revision in reversed(listed):
-        checkpoint = Checkpoint.at(directory, step, revision)
         hooks.observer.reached("restore", step)
+        unseen = Checkpoint(step, revision, directory)
+        checkpoint = _await_visible(group, mine.get((step, revision), unseen))
         found, problem = None, None
         try:
-            _await_visible(checkpoint, group.rank)
             found = _read(checkpoint, group)
         except DamagedCheckpointError as error:
             problem = str(error)
         problem = group.exchange("main", problem, _first)
         if problem is None:
-            if group.rank == 0:
-                for bad in damaged:
-                    log.warning("%s is kept as %s.", bad.path, run_directory.set_aside(bad).name)
+            for bad in damaged if group.rank == 0 else ():
+                run.set_aside(bad)
+                log.warning("%s is marked as damaged, and is yours to remove.", bad)
             return found
-        log.warning("%s is damaged, so the one before is tried: %s.", checkpoint.path, problem)
+        log.warning("%s is damaged, so the one before is tried: %s.", checkpoint, problem)
         damaged[checkpoint] = problem
     if damaged:
-        problems = [f"{checkpoint.path.name}: {why}" for checkpoint, why in damaged.items()]
+        problems = [f"{checkpoint.name}: {why}" for checkpoint, why in damaged.items()]
         raise CheckpointError(
             f"{directory} has checkpoints, but none is usable:{listing(problems)}\nPut a good "
             "copy back, or move them away to start from scratch."
@@ -51,19 +58,19 @@ def newest_usable(group: Group, directory: Path) -> tuple[Snapshot, Manifest] | 
 
 
 def last_saved(
-    directory: Path, names: Collection[str], rank: int, size: int, *, rescues: bool
+    directory: Objects, names: Collection[str], rank: int, size: int, *, rescues: bool
 ) -> tuple[dict[str, Array], int]:
     """A worker's values of `names` in the newest checkpoint that gives them, and its step."""
-    for checkpoint in run_directory.checkpoints(directory) if names else ():
-        with contextlib.suppress(CheckpointError):
+    for checkpoint in run.checkpoints(directory) if names else ():
+        with contextlib.suppress(DamagedCheckpointError):
             manifest = checkpoint.manifest()
             if manifest.workers == size and (rescues or manifest.kind != "rescue"):
                 entries = [entry for entry in manifest.entries_of(rank) if entry.name in names]
-                return read_arrays(checkpoint.path, manifest, entries), manifest.step
+                return fetch(checkpoint, entries), manifest.step
     return {}, 0
 
 
-def head_start(group: Group, directory: Path, streams: Collection[str]) -> dict[str, Array]:
+def head_start(group: Group, directory: Objects, streams: Collection[str]) -> dict[str, Array]:
     """The streams' last saved iterators, if all workers have those of one step."""
     if not streams:
         return {}
@@ -75,22 +82,33 @@ def _first(problems: list[Any]) -> Any:
     return next(filter(None, problems), None)
 
 
-def _await_visible(checkpoint: Checkpoint, rank: int) -> None:
-    """A network file system may show a folder to one host later than to another."""
+def _await_visible(group: Group, checkpoint: Checkpoint) -> Checkpoint:
+    """A mount may show files to one host later than to another, which is no damage."""
+    seen = sorted(checkpoint.files - {run.DRAFT})
+    digest = manifests.checksum(repr(seen).encode())
+    if group.exchange("main", digest, lambda digests: len(set(digests)) == 1):
+        return checkpoint
+    wanted = set(group.exchange("main", seen, lambda all_: sorted(set().union(*all_))))
+    wanted = {f for f in wanted if f == manifests.FILE or manifests.OUR_FILE.fullmatch(f)}
     limit = time.monotonic() + VISIBLE_SECONDS
-    while not checkpoint.path.exists():
+    while not wanted <= checkpoint.files:
         if time.monotonic() > limit:
             raise CheckpointError(
-                f"Worker {rank} can't see {checkpoint.path}, though another worker can. Check the "
-                "shared file system, then start again."
+                f"Worker {group.rank} can't see all of {checkpoint}, though another worker can. "
+                "Check the shared file system and how long it caches folders, then start again."
             )
         time.sleep(0.05)
+        listed = run.folders(checkpoint.objects, checkpoint.step)
+        checkpoint = next((folder for folder in listed if folder == checkpoint), checkpoint)
+    return checkpoint
 
 
-def _read(checkpoint: Checkpoint, group: Group) -> tuple[Snapshot, Manifest]:
+def _read(checkpoint: Checkpoint, group: Group) -> Found:
     manifest = checkpoint.manifest()
+    if group.rank == 0:
+        check_files(checkpoint, manifest)
     if manifest.workers == group.size:
-        arrays = read_arrays(checkpoint.path, manifest, manifest.entries_of(group.rank))
+        arrays = fetch(checkpoint, manifest.entries_of(group.rank))
     else:
-        arrays = read_resized(checkpoint.path, manifest, group.rank, group.size)
-    return Snapshot(manifest.step, arrays, manifest.notes), manifest
+        arrays = read_resized(checkpoint, manifest, group.rank, group.size)
+    return Found(checkpoint, manifest, Snapshot(manifest.step, arrays, manifest.notes))

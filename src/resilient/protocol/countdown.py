@@ -9,6 +9,10 @@ EXIT_SECONDS = 2.0
 # With no grace period we aren't told when the kill comes. Most schedulers allow 30 s.
 _ASSUMED_GRACE = 20.0
 _SAVE_MARGIN = 1.25
+# How long a call of the storage may fail or hang:
+_PATIENCE = 600.0
+_LAST_PATIENCE = 1.0  # once it is time to exit
+_GUESSED_LAST_PATIENCE = 10.0  # the same, where the kill may well come later than we assume
 
 
 class Countdown:
@@ -16,6 +20,7 @@ class Countdown:
         self.deadline = math.inf
         self.expired = False
         self._killed_at = math.inf
+        self._grace_is_known = False
         # Long enough to span the waits of workers that only meet every few steps.
         self._steps: deque[float] = deque(maxlen=64)
         self._saves: deque[float] = deque(maxlen=3)
@@ -24,10 +29,18 @@ class Countdown:
     def notice(self, now: float, seconds_left: float) -> None:
         """Takes a notice, where 0 means that no grace period is known. Only earlier ones count."""
         self.deadline = min(self.deadline, now + seconds_left)
-        self._killed_at = min(self._killed_at, now + (seconds_left or _ASSUMED_GRACE))
+        killed_at = now + (seconds_left or _ASSUMED_GRACE)
+        if killed_at < self._killed_at:
+            self._killed_at, self._grace_is_known = killed_at, bool(seconds_left)
 
     def until_killed(self, now: float) -> float:
         return self._killed_at - now
+
+    def storage_patience(self, now: float) -> float:
+        """How long a call of the storage may fail or hang. A save that goes well has no limit."""
+        if self.until_killed(now) > EXIT_SECONDS + _LAST_PATIENCE / 2:
+            return _PATIENCE
+        return _LAST_PATIENCE if self._grace_is_known else _GUESSED_LAST_PATIENCE
 
     def measured_step(self, seconds: float) -> None:
         self._steps.append(seconds)

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,6 +74,15 @@ class Snapshot:
     @property
     def size(self) -> int:
         return sum(array.data.size for array in self.arrays.values())
+
+
+def leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """The values inside an object, under the names that `resilient.load` gives them."""
+    if isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves(f"{name}/{key}", item)
+    elif value is not None:
+        yield name, value
 
 
 @functools.cache

@@ -1,132 +1,130 @@
-"""An attempt's hold on a run directory: one job at a time, and no commit from an older one.
+"""An attempt's hold on a run directory: one job at a time, and no harm from an older one.
 
-Each attempt drafts checkpoints in a folder of its own, and commits one by renaming it into the run
-directory. A new attempt takes the older ones' folders away before it looks for checkpoints, so a
-straggler's rename either came before that look or fails.
+An attempt creates the next number, and only then looks for checkpoints. A writer commits, then
+checks that there is no newer attempt, and only then prunes. See docs/architecture.md.
 """
 
-import contextlib
-import os
 import re
 import secrets
-import shutil
 import time
-from pathlib import Path
 
-from resilient import hooks
-from resilient.errors import CheckpointError, ConfigError
-from resilient.store import directory as run_directory
-from resilient.store import files
-from resilient.store import manifest as manifests
-from resilient.store.lease import Lease
-from resilient.store.manifest import Manifest
+from resilient.errors import ConfigError, RefusedError
+from resilient.store import run, threads
+from resilient.store.lease import Lease, Pace
+from resilient.store.objects import Objects, is_url
+from resilient.store.run import ATTEMPTS, Checkpoint
 
-_WORK = ".attempts"
 VISIBLE_SECONDS = 10.0  # how long a file may take to show on another host
+# The silence is long, so that a job whose storage pauses keeps its directory.
+_PACE = Pace(beat=2.0, watch=5.0, silence=30.0)
+_NUMBERED = re.compile(rf"{re.escape(ATTEMPTS)}/(\d{{1,18}})/")
 
 
 class Attempt:
-    def __init__(self, directory: Path, number: int, token: str) -> None:
-        self.directory = directory
+    def __init__(self, objects: Objects, number: int, token: str) -> None:
+        self.objects = objects
         self.number = number
         self.token = token
-        self.folder = directory / _WORK / str(number)
-        self._lease = Lease(self.folder)
+        self.folder = f"{ATTEMPTS}/{number}"
+        self.lease = Lease(objects, self.folder, _PACE)
+        self._mark = f"{self.folder}/token-{token}"  # in a name, so that one listing shows it
+        self._needs: dict[str, set[str] | None] = {}
 
     @classmethod
-    def begin(cls, directory: Path, after: int = 0) -> "Attempt":
+    def begin(cls, objects: Objects, after: int = 0) -> "Attempt":
         """Takes the directory, on the leader, for an attempt numbered higher than `after`."""
+        last = _newest(objects.list(f"{ATTEMPTS}/"))
+        holder = Lease(objects, f"{ATTEMPTS}/{last}", _PACE)
+        if last and holder.is_live():
+            raise _in_use(objects, holder.holder())
+        attempt = cls(objects, max(after, last) + 1, secrets.token_hex(8))
+        if not attempt.lease.take():
+            raise _in_use(objects) if objects.list(f"{attempt.folder}/") else _unlistable(objects)
         try:
-            (directory / _WORK).mkdir(parents=True, exist_ok=True)
-            older = _numbers(directory)
-            if older and Lease(directory / _WORK / str(older[-1])).is_live():
-                raise _in_use(directory)
-            attempt = cls(directory, max([after, *older]) + 1, secrets.token_hex(8))
-            if not attempt._lease.take(attempt.token):
-                raise _in_use(directory)
-            attempt._remove_older()
-            files.sync(directory.parent)
-        except OSError as error:
-            raise _unwritable(directory, error) from error
+            attempt._take_over()
+        except BaseException:
+            attempt.lease.release(1)
+            raise
         return attempt
+
+    def _take_over(self) -> None:
+        check_conditional_writes(self.objects, self._mark)
+        names = self.objects.list(f"{ATTEMPTS}/")
+        if not self._is_newest(names):
+            raise _in_use(self.objects)
+        run.sweep(self.objects, self.is_current)
+        old = [n for n in names if 0 < _newest([n]) < self.number or f"{ATTEMPTS}/debris-" in n]
+        self.objects.delete(f"{self.folder}/nothing")  # Only tries the right to delete.
+        # No start waits for this. If it fails, the next attempt does it.
+        threads.start(lambda: self.objects.delete(*old))
 
     def join(self, rank: int) -> None:
         """Checks that this worker sees the leader's directory, and can write to it."""
         limit = time.monotonic() + VISIBLE_SECONDS
-        while self._lease.owner().get("token") != self.token:
+        while self._mark not in self.objects.list(self._mark):
             if time.monotonic() > limit:
                 raise ConfigError(
-                    f"Worker {rank} does not see the leader's files in {self.directory}, so the "
-                    "workers don't share that directory. Give all of them the same folder on a "
-                    "shared file system."
+                    f"Worker {rank} does not see the leader's files in {self.objects}, so the "
+                    "workers don't share that directory. Give all of them the same bucket, or the "
+                    "same folder on a shared file system."
                 )
-            time.sleep(0.02)
-        try:
-            (self.folder / f"worker-{rank}").touch()
-        except OSError as error:
-            raise _unwritable(self.directory, error) from error
+            time.sleep(0.05)
+        self.objects.create(f"{self.folder}/worker-{rank}", b".", durable=False)
 
-    def draft(self, name: str) -> Path:
-        """The folder in which a checkpoint is put together."""
-        self._check_newest()
-        path = self.folder / name
-        path.mkdir(exist_ok=True)
-        return path
-
-    def commit(self, draft: Path, manifest: Manifest) -> None:
-        files.write(draft / manifests.FILE, manifest.encode())
-        hooks.observer.reached("commit", manifest.step)
-        self._check_newest()
-        draft.rename(run_directory.place_for(self.directory, manifest.step).path)
-        files.sync(self.directory)
-        hooks.observer.reached("committed", manifest.step)
-
-    def release(self) -> None:
-        """Lets the next attempt start at once, and frees the space of unfinished saves."""
-        self._lease.release()
-        for draft in self.folder.glob("step-*"):
-            shutil.rmtree(draft, ignore_errors=True)
-
-    @property
     def is_current(self) -> bool:
-        newest = max(_numbers(self.directory), default=0)
-        return newest == self.number and self._lease.owner().get("token") == self.token
+        return self._is_newest(self.objects.list(f"{ATTEMPTS}/"))
 
-    def _check_newest(self) -> None:
-        if not self.is_current:
-            raise CheckpointError(
-                f"A newer attempt has taken over {self.directory}, or it was moved or removed, so "
-                "this one saves nothing."
-            )
+    def _is_newest(self, names: list[str]) -> bool:
+        if _newest(names) > self.number:
+            return False
+        if self._mark not in names and self.objects.read(self._mark) is not None:
+            raise _unlistable(self.objects)
+        return self._mark in names
 
-    def _remove_older(self) -> None:
-        work = self.folder.parent
-        for number in _numbers(self.directory):
-            if number < self.number:
-                (work / str(number)).rename(work / f"debris-{number}-{self.token}")
-        for debris in work.glob("debris-*"):
-            shutil.rmtree(debris, ignore_errors=True)
-
-
-def looks_live(directory: Path) -> bool:
-    return any(Lease(directory / _WORK / str(n)).looks_live() for n in _numbers(directory)[-1:])
+    def prune(self, newest: Checkpoint, keep: int, seconds: float) -> None:
+        """Removes old checkpoints, after the commit of `newest`. A call may take `seconds`."""
+        objects = self.objects.with_patience(lambda: min(seconds, self.objects.patience()))
+        self._needs[newest.name] = set(newest.files)
+        run.prune(
+            objects, newest, keep, Attempt(objects, self.number, self.token).is_current, self._needs
+        )
 
 
-def _numbers(directory: Path) -> list[int]:
-    with contextlib.suppress(FileNotFoundError):
-        return sorted(int(n) for n in os.listdir(directory / _WORK) if re.fullmatch("[0-9]+", n))
-    return []
+def check_conditional_writes(objects: Objects, name: str) -> None:
+    """Creates `name`, and makes sure that it can't be created again."""
+    objects.create(name, b"first", durable=False)
+    if objects.create(name, b"second", durable=False):
+        raise ConfigError(
+            f"The server of {objects} ignores conditional writes, so two jobs could overwrite each "
+            "other's checkpoints. Use one that honours If-None-Match, as S3 and MinIO do."
+        )
 
 
-def _in_use(directory: Path) -> ConfigError:
-    return ConfigError(
-        f"Another job is training in {directory} now. Stop that job, or give this one a "
-        "directory of its own."
+def unwritable(objects: Objects, error: RefusedError) -> ConfigError:
+    remedy = (
+        "Check that the bucket exists, and that the credentials may list, read, write and delete."
+        if is_url(objects.location)
+        else "Give a folder that every worker may write to."
     )
+    return ConfigError(f"The run directory {objects} can't be written to. {error}.\n{remedy}")
 
 
-def _unwritable(directory: Path, error: OSError) -> ConfigError:
+def looks_live(objects: Objects) -> bool:
+    last = _newest(objects.list(f"{ATTEMPTS}/"))
+    return bool(last) and Lease(objects, f"{ATTEMPTS}/{last}", _PACE).looks_live()
+
+
+def _newest(names: list[str]) -> int:
+    return max((int(match[1]) for match in map(_NUMBERED.match, names) if match), default=0)
+
+
+def _unlistable(objects: Objects) -> RefusedError:
+    """TensorStore gives an empty listing where Google refuses one."""
+    return RefusedError(f"Could not list {objects}, though it holds files")
+
+
+def _in_use(objects: Objects, holder: str = "") -> ConfigError:
     return ConfigError(
-        f"The run directory {directory} can't be written to ({error}). Give a folder that "
-        "every worker may write to."
+        f"Another job is training in {objects} now{holder}. Stop that job, or give this one a "
+        "directory of its own."
     )

@@ -1,125 +1,111 @@
-"""Which worker writes which bytes, and in which block of its part."""
+"""Which worker writes which bytes, and in which file.
 
-import contextlib
-import mmap
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+Arrays are cut into the chunks of a Zarr array, so that Orbax can read them where they lie.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
-from resilient.store.arrays import Array
+from resilient.store.arrays import OBJECT, Array
 from resilient.store.manifest import Entry, Piece
 
-# Orbax spends about a millisecond on each array, so small ones are copied together. A copy of a
-# large one costs more than that.
-_SMALL = 1 << 20
-_LARGEST_BLOCK = 1 << 30
-_PACKED_BLOCK = 8 << 20
-_HUGE_PAGE = 2 << 20
-_ALIGNMENT = 64  # so that an array can be read where it lies
+_CHUNK_BYTES = 4 << 20
+_OBJECT_CHUNK_BYTES = 4 << 30  # Arrays inside an object must stay in one piece.
+# A file is one request to a bucket, and a copy in memory until that ends.
+_SMALLEST_FILE, _LARGEST_FILE = 4 << 20, 128 << 20
+_FILES = 64
+_ALIGNMENT = 16  # so that an array can be used where it was read
+_ZEROS = np.zeros(_CHUNK_BYTES, np.uint8)
 
 
-@dataclass
-class Block:
-    """Bytes that go in one file. They are copied together only when it is written."""
+class Grid(NamedTuple):
+    """How an array is cut. Each chunk is one stretch of its bytes."""
 
-    chunks: list[np.ndarray]
-
-    @property
-    def size(self) -> int:
-        return sum(chunk.size for chunk in self.chunks)
-
-    def joined(self) -> np.ndarray:
-        if len(self.chunks) == 1:
-            return self.chunks[0]
-        # Not from malloc, which would keep the memory, once for each thread that has saved.
-        memory = mmap.mmap(-1, self.size + _HUGE_PAGE, mmap.MAP_PRIVATE)
-        with contextlib.suppress(AttributeError, OSError):  # Small pages are slower to fill.
-            memory.madvise(mmap.MADV_HUGEPAGE)
-        return np.concatenate(self.chunks, out=np.frombuffer(memory, np.uint8, self.size))
+    chunk: tuple[int, ...]  # the shape
+    chunk_bytes: int
+    keys: tuple[str, ...]  # Zarr's name for each chunk
+    sizes: tuple[int, ...]  # Zarr wants one that is short of `chunk_bytes` padded.
 
 
-@dataclass
-class Share:
-    """What one worker writes."""
+@functools.lru_cache(maxsize=4096)
+def grid(shape: tuple[int, ...], size: int, most: int = _CHUNK_BYTES) -> Grid:
+    """Cuts an array of `size` bytes along the first axis whose slices fit in `most` bytes."""
+    if size == 0:
+        return Grid(tuple(max(length, 1) for length in shape), 0, (), ())
+    if size <= most:
+        return Grid(shape, size, (".".join("0" * len(shape)) or "0",), (size,))
+    axis = next(a for a in range(len(shape)) if size // math.prod(shape[: a + 1]) <= most)
+    length, slice_bytes = shape[axis], size // math.prod(shape[: axis + 1])
+    counts = itertools.count(math.ceil(length / (most // slice_bytes)))
+    heights = (math.ceil(length / count) for count in counts)
+    height = next(h for h in heights if -length % h <= length / 100)  # at most 1% of padding
+    row = [min(height, length - start) * slice_bytes for start in range(0, length, height)]
+    places = itertools.product(*map(range, shape[:axis]), range(len(row)))
+    keys = tuple(".".join(map(str, place)) + ".0" * (len(shape) - axis - 1) for place in places)
+    chunk = (1,) * axis + (height, *shape[axis + 1 :])
+    return Grid(chunk, height * slice_bytes, keys, tuple(row) * math.prod(shape[:axis]))
 
-    part: str
-    blocks: dict[str, Block] = field(default_factory=dict)
-    placed: list[tuple[str, Array, tuple[Piece, ...], int | None]] = field(default_factory=list)
 
-    @property
-    def entries(self) -> list[Entry]:
-        """With this part's pieces only. They need checksums, which the blocks needn't wait for."""
+def grid_of(dtype: str, shape: tuple[int, ...], size: int) -> Grid:
+    return grid((size,), size, _OBJECT_CHUNK_BYTES) if dtype == OBJECT else grid(shape, size)
+
+
+class Layout:
+    """The places of some arrays. Every worker works out the same from the same shapes."""
+
+    def __init__(
+        self, arrays: Mapping[str, Array], writers: range, label: str, worker: int | None = None
+    ) -> None:
+        """The `writers` share the bytes evenly. `label` begins the files' names, and `worker` is
+        the one whose own values these are."""
+        self.arrays = arrays
+        self.worker = worker
+        self.pieces: dict[str, tuple[Piece, ...]] = {}
+        self.sizes: dict[str, int] = {}  # of the files
+        self._contents: dict[int, dict[str, list[np.ndarray]]] = {rank: {} for rank in writers}
+        total = sum(array.data.size for array in arrays.values())
+        full = min(max(total // _FILES, _SMALLEST_FILE), _LARGEST_FILE)
+        file, writer, placed = "", -1, 0
+        for name in sorted(arrays):
+            array, pieces, start = arrays[name], [], 0
+            cut = grid_of(array.dtype, array.shape, array.data.size)
+            for size in cut.sizes:
+                rank = writers[(placed + size // 2) * len(writers) // total]
+                if rank != writer or self.sizes[file] >= full:
+                    writer = rank
+                    file = f"ocdbt.process_{rank}/d/{label}{len(self._contents[rank])}"
+                    self.sizes[file], self._contents[rank][file] = 0, []
+                chunks, gap = self._contents[rank][file], -self.sizes[file] % _ALIGNMENT
+                if gap:
+                    chunks.append(_ZEROS[:gap])
+                pieces.append(Piece(file, self.sizes[file] + gap, size))
+                chunks.append(array.data[start : start + size])
+                if size < cut.chunk_bytes:
+                    chunks.append(_ZEROS[: cut.chunk_bytes - size])
+                self.sizes[file] += gap + cut.chunk_bytes
+                start += size
+                placed += size
+            self.pieces[name] = tuple(pieces)
+
+    def files_of(self, writer: int) -> dict[str, list[np.ndarray]]:
+        """The chunks of each file. They are the arrays' own memory."""
+        return self._contents[writer]
+
+    def entries(self, *, checksums: bool = True) -> list[Entry]:
         return [
-            Entry(name, array.dtype, array.shape, array.role, array.checksum, pieces, worker)
-            for name, array, pieces, worker in self.placed
+            Entry(
+                name,
+                array.dtype,
+                array.shape,
+                array.role,
+                array.checksum if checksums else "",
+                self.pieces[name],
+                self.worker,
+            )
+            for name, array in self.arrays.items()
         ]
-
-
-def share(
-    arrays: Mapping[str, Array],
-    own: Collection[str],
-    rank: int,
-    workers: int,
-    *,
-    part: int | None = None,
-) -> Share:
-    """Worker `rank`'s share: its `own` arrays, and an equal stretch of the bytes of the rest."""
-    builder = _Builder(f"part-{rank if part is None else part}")
-    common = sorted(name for name in arrays if name not in own)
-    total = sum(arrays[name].data.size for name in common)
-    low, high = total * rank // workers, total * (rank + 1) // workers
-    start = 0
-    for name in common:
-        size = arrays[name].data.size
-        first, last = max(low - start, 0), min(high - start, size)
-        if first < last or (size == 0 and rank == 0):
-            builder.add(name, arrays[name], slice(first, last), None)
-        start += size
-    for name in sorted(name for name in arrays if name in own):
-        builder.add(name, arrays[name], slice(None), rank)
-    return builder.finish()
-
-
-def merge(shares: list[list[Entry]]) -> list[Entry]:
-    """Joins the entries of all shares, given in rank order, into one for each array."""
-    firsts: dict[tuple[str, int | None], Entry] = {}
-    pieces: dict[tuple[str, int | None], list[Piece]] = {}
-    for entries in shares:
-        for entry in entries:
-            key = entry.name, entry.worker
-            firsts.setdefault(key, entry)
-            pieces.setdefault(key, []).extend(entry.pieces)
-    return [Entry(**{**vars(e), "pieces": tuple(pieces[key])}) for key, e in firsts.items()]
-
-
-class _Builder:
-    def __init__(self, part: str) -> None:
-        self._share = Share(part)
-        self._packs: list[list[np.ndarray]] = []
-        self._filled = _PACKED_BLOCK
-
-    def add(self, name: str, array: Array, span: slice, worker: int | None) -> None:
-        data = array.data[span]
-        starts = range(0, data.size, _LARGEST_BLOCK)
-        pieces = tuple(self._place(data[start : start + _LARGEST_BLOCK]) for start in starts)
-        self._share.placed.append((name, array, pieces, worker))
-
-    def _place(self, data: np.ndarray) -> Piece:
-        if data.size >= _SMALL:
-            block = f"large{len(self._share.blocks)}"
-            self._share.blocks[block] = Block([data])
-            return Piece(self._share.part, block, 0, data.size)
-        if self._filled >= _PACKED_BLOCK:
-            self._packs.append([])
-            self._filled = 0
-        piece = Piece(self._share.part, f"packed{len(self._packs) - 1}", self._filled, data.size)
-        padding = np.zeros(-data.size % _ALIGNMENT, np.uint8)
-        self._packs[-1] += [data, padding]
-        self._filled += data.size + padding.size
-        return piece
-
-    def finish(self) -> Share:
-        for number, pack in enumerate(self._packs):
-            self._share.blocks[f"packed{number}"] = Block(pack)
-        return self._share

@@ -1,100 +1,151 @@
 """A folder that shows whether the process that made it is still at work."""
 
 import contextlib
-import errno
-import fcntl
 import json
+import math
 import os
+import re
 import secrets
-import shutil
-import socket
 import threading
 import time
-from pathlib import Path
+from typing import Any, NamedTuple
 
-from resilient.store import files
+from resilient.errors import OutageError, RefusedError
+from resilient.log import log
+from resilient.store.objects import Objects
+from resilient.store.process import Process
 
-_BEAT_SECONDS = 0.5
-_SILENCE_SECONDS = 5.0  # A holder that is silent for this long is dead, frozen or cut off.
+_BEAT = re.compile(r"beat-(\d+)")  # with the Unix time in milliseconds
+_POLL = 0.05
+_held: set[str] = set()  # the tokens of this process's leases
+
+
+class Pace(NamedTuple):
+    beat: float  # the seconds between signs of life
+    watch: float  # the least that a holder is watched for one
+    silence: float  # After this long with none, the holder is dead, frozen or cut off.
 
 
 class Lease:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, objects: Objects, folder: str, pace: Pace) -> None:
+        self._objects = objects
+        self._folder = folder
+        self._pace = pace
+        self._token = secrets.token_hex(8)
         self._released = threading.Event()
+        self._beating: threading.Thread | None = None
+        self._owner: dict[str, Any] = {}
 
-    def take(self, token: str = "") -> bool:
+    def take(self) -> bool:
         """Makes the folder and holds it. False if someone else has made it."""
-        draft = self.folder.with_name(f"debris-{secrets.token_hex(8)}")
-        draft.mkdir()
-        beat = os.open(draft / "beat", os.O_WRONLY | os.O_CREAT, 0o666)
+        owner = {
+            "token": self._token,
+            "time": time.time(),
+            "directory": self._objects.location,
+            "process": Process.this()._asdict(),
+        }
+        _held.add(self._token)
         try:
-            host = socket.gethostname() if _lock(beat, fcntl.LOCK_EX) else None
-            files.write(draft / "owner", json.dumps({"token": token, "host": host}).encode())
-            draft.rename(self.folder)  # A folder can't replace one that holds files.
-        except OSError as error:
-            os.close(beat)
-            shutil.rmtree(draft, ignore_errors=True)
-            if error.errno in (errno.EEXIST, errno.ENOTEMPTY):
-                return False
-            raise
-        threading.Thread(target=self._beat, args=[beat], name="resilient-beat", daemon=True).start()
-        return True
+            if self._objects.create(f"{self._folder}/owner", json.dumps(owner).encode()):
+                self._beating = threading.Thread(
+                    target=self._beat, name="resilient-beat", daemon=True
+                )
+                self._beating.start()
+        finally:
+            if not self._beating:
+                _held.remove(self._token)
+        return bool(self._beating)
 
-    def _beat(self, descriptor: int) -> None:
-        while not self._released.wait(_BEAT_SECONDS):
-            # Opened anew each time, since NFS only promises to show a write once it is closed.
-            with contextlib.suppress(OSError), open(self.folder / "beat", "r+b") as file:
-                file.write(secrets.token_bytes(8))
-        os.close(descriptor)
+    def _beat(self) -> None:
+        """Each beat has a new name, since buckets limit how often one name is written."""
+        beats: list[str] = []
+        while not self._released.wait(self._pace.beat):
+            beats.append(f"{self._folder}/beat-{time.time() * 1000:.0f}")
+            with contextlib.suppress(OutageError, RefusedError):
+                self._objects.create(beats[-1], b".", durable=False)
+                self._objects.delete(*beats[:-2])
+                del beats[:-2]
 
-    def release(self) -> None:
+    def release(self, seconds: float) -> None:
         """Spares others the wait for silence. Any process that knows the work is over may do it."""
         self._released.set()
-        with contextlib.suppress(OSError):
-            (self.folder / "released").touch()
-
-    @property
-    def released(self) -> bool:
-        return (self.folder / "released").exists()
-
-    def owner(self) -> dict[str, str]:
-        try:
-            return dict(json.loads((self.folder / "owner").read_bytes()))
-        except (OSError, ValueError, TypeError):
-            return {}
+        _held.discard(self._token)
+        with contextlib.suppress(OutageError, RefusedError):
+            objects = self._objects.with_patience(lambda: seconds)
+            objects.create(f"{self._folder}/released-{self._token}", b".", durable=False)
+            if self._beating:  # A beat under way would make the folder again if it were removed.
+                self._beating.join(min(seconds, 0.1))
 
     def is_live(self) -> bool:
-        """Watches for a beat, which needs no agreement between clocks."""
-        seen = set()
-        limit = time.monotonic() + _SILENCE_SECONDS
-        with contextlib.suppress(FileNotFoundError):
-            while not self.released and time.monotonic() < limit:
-                if self._lock_is_free():
-                    return False
-                seen.add((self.folder / "beat").read_bytes())
-                if len(seen) > 1:
-                    return True
-                time.sleep(0.01)
-        return False
+        """Asks the system if the holder is on this host, and otherwise watches for a beat."""
+        first, watched, said = None, 0.0, False
+        while True:
+            before = time.monotonic()
+            signs = self._signs()
+            if (known := self._known(signs)) is not None:
+                return known
+            first = signs if first is None else first
+            if signs - first:
+                return True
+            # The clock only shortens the wait, and a wrong one can't do away with it.
+            if watched > self._pace.watch and max(watched, self._age(signs)) > self._pace.silence:
+                return False
+            if watched > self._pace.watch and not said:
+                said = True
+                log.warning(
+                    "The last job%s did not say that it ended. Waiting until it has been silent "
+                    "for %g s, in case only its storage has paused.",
+                    self.holder(),
+                    self._pace.silence,
+                )
+            time.sleep(_POLL + min(watched / 10, 0.2))
+            watched += min(time.monotonic() - before, 1)  # The storage may be paused for us too.
 
     def looks_live(self) -> bool:
         """A quick guess, by the clock."""
-        with contextlib.suppress(OSError):
-            fresh = time.time() - (self.folder / "beat").stat().st_mtime < 2 * _SILENCE_SECONDS
-            return fresh and not (self.released or self._lock_is_free())
-        return False
+        signs = self._signs()
+        known = self._known(signs)
+        return self._age(signs) < self._pace.silence if known is None else known
 
-    def _lock_is_free(self) -> bool:
-        with open(self.folder / "beat", "rb") as file:
-            # Locks may be local to a host, so a free one is proof only on the holder's.
-            here = self.owner().get("host") == socket.gethostname()
-            return here and _lock(file.fileno(), fcntl.LOCK_SH)
+    def holder(self) -> str:
+        process = self._process()
+        return f" (process {process.pid} on {process.host})" if process else ""
+
+    def _signs(self) -> set[str]:
+        names = {
+            name.removeprefix(f"{self._folder}/") for name in self._objects.list(f"{self._folder}/")
+        }
+        if "beat" in names and not _is_released(names):  # Format 1 rewrote this one file.
+            names.add(repr(self._objects.read(f"{self._folder}/beat")))
+        return {name for name in names if "/" not in name}
+
+    def _known(self, signs: set[str]) -> bool | None:
+        """Whether the holder is at work, if that can be told without watching."""
+        if _is_released(signs) or "owner" not in signs:
+            return False
+        if not self._owner:
+            with contextlib.suppress(ValueError, TypeError, RecursionError):  # half written
+                self._owner = dict(json.loads(self._objects.read(f"{self._folder}/owner") or b""))
+        process = self._process()
+        runs = process.runs() if process else None
+        if process and runs and process.pid == os.getpid():
+            runs = self._owner.get("token") in _held
+        # The holder may run in the directory of which this one is a copy.
+        return None if runs and self._owner.get("directory") != self._objects.location else runs
+
+    def _process(self) -> Process | None:
+        with contextlib.suppress(KeyError, TypeError):
+            process = Process(**self._owner["process"])
+            if isinstance(process.pid, int) and 0 < process.pid < 1 << 31:
+                return process
+        return None
+
+    def _age(self, signs: set[str]) -> float:
+        times = [int(match[1]) / 1000 for match in map(_BEAT.fullmatch, signs) if match]
+        if isinstance(taken := self._owner.get("time"), float):
+            times.append(taken)
+        return time.time() - max(times, default=-math.inf)
 
 
-def _lock(descriptor: int, kind: int) -> bool:
-    try:
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-    except OSError:  # It is held, or this file system has no locks. The beat does without.
-        return False
-    return True
+def _is_released(signs: set[str]) -> bool:
+    return any(sign.startswith("released") for sign in signs)

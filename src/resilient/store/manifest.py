@@ -4,35 +4,35 @@ import dataclasses
 import json
 import re
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import xxhash
 
 from resilient.errors import CheckpointError, DamagedCheckpointError
 
-FORMAT = 1
+FORMAT = 2
 FILE = "manifest.json"
-_PART_NAME = re.compile(r"part-\d+")
-_LARGEST_FILE = 1 << 30
+LARGEST = 256 << 20
+_LARGEST_DATA_FILE = 5 << 30
 
-
-def block_file(part: str, block: str) -> str:
-    """Where a block's bytes are: it is a Zarr array of one chunk."""
-    return f"{part}/{block}/0"
+# The names that we give to the files of a checkpoint. No file of another name is ever deleted.
+DATA_FILE = re.compile(r"ocdbt\.process_\d+/d/[0-9a-f]{16}-[a-z]+\d+")
+_INDEX_FILE = r"manifest\.ocdbt|d/index|_METADATA|_strings\.json|commit_success\.txt"
+_FORMAT_1_FILE = (
+    r"part-\d+/((packed|large)\d+/(0|\.zarray)|_METADATA|_CHECKPOINT_METADATA|commit_success\.txt)"
+)
+OUR_FILE = re.compile(f"{DATA_FILE.pattern}|{_INDEX_FILE}|{_FORMAT_1_FILE}")
 
 
 class Piece(NamedTuple):
-    """A stretch of bytes in one block of one part."""
+    """A stretch of bytes in one file."""
 
-    part: str
-    block: str
+    file: str
     offset: int
     size: int
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     name: str
     dtype: str
     shape: tuple[int, ...]
@@ -58,15 +58,14 @@ class Manifest:
     kind: str  # why it was saved
     time: float
     arrays: list[Entry]
-    files: dict[str, int]  # every file of every part, with its size
+    files: dict[str, int]  # every other file, with its size
     notes: dict[str, Any] = field(default_factory=dict)  # what a resume needs besides arrays
     approximate: list[dict[str, Any]] = field(default_factory=list)  # stand-ins for lost values
     assumed: list[str] = field(default_factory=list)  # lost values taken to equal a survivor's
+    index: dict[str, str] = field(default_factory=dict)  # the checksums of Orbax's files
 
     def entries_of(self, worker: int) -> list[Entry]:
-        """The common arrays, with a worker's own in place of any of the same name."""
-        common = {entry.name: entry for entry in self.arrays if entry.worker is None}
-        return list((common | {e.name: e for e in self.arrays if e.worker == worker}).values())
+        return entries_of(self.arrays, worker)
 
     @property
     def drifting(self) -> set[str]:
@@ -79,65 +78,81 @@ class Manifest:
         return sum(self.files.values())
 
     def encode(self) -> bytes:
-        body = {"format": FORMAT, **vars(self), "arrays": [vars(entry) for entry in self.arrays]}
+        body = {"format": FORMAT, **vars(self), "arrays": [e._asdict() for e in self.arrays]}
         text = _compact(body)
-        return b'%s,"checksum":"%s"}' % (text[:-1], xxhash.xxh3_64_hexdigest(text).encode())
+        return b'%s,"checksum":"%s"}' % (text[:-1], checksum(text).encode())
+
+
+def entries_of(entries: list[Entry], worker: int) -> list[Entry]:
+    """The common arrays, with a worker's own in place of any of the same name."""
+    common = {entry.name: entry for entry in entries if entry.worker is None}
+    return list((common | {e.name: e for e in entries if e.worker == worker}).values())
+
+
+def checksum(content: bytes | memoryview) -> str:
+    return xxhash.xxh3_64_hexdigest(content)
 
 
 def _checksum(body: dict[str, Any]) -> str:
-    return xxhash.xxh3_64_hexdigest(_compact(body))
+    return checksum(_compact(body))
 
 
 def _compact(body: dict[str, Any]) -> bytes:
     return json.dumps(body, separators=(",", ":")).encode()
 
 
-def read(folder: Path, name: str = FILE) -> Manifest:
-    """Reads a checkpoint's manifest, and trusts nothing in it."""
-    path = folder / name
+def decode(content: bytes | None, where: object) -> Manifest:
+    """Reads the manifest of the checkpoint `where`, of any format, and trusts nothing in it."""
+    if content is None:
+        raise DamagedCheckpointError(f"{FILE} is missing")
     try:
-        if path.stat().st_size > _LARGEST_FILE:
-            raise ValueError("it is absurdly large")
-        body = json.loads(path.read_bytes())
-        checksum = body.pop("checksum", None)
-        if body["format"] > FORMAT and not _version_has_flipped(body, checksum):
+        body = json.loads(content)
+        stated = body.pop("checksum", None)
+        if body["format"] > FORMAT and not _version_has_flipped(body, stated):
             raise CheckpointError(
-                f"{folder} has format version {body['format']}, and this release of resilient "
+                f"{where} has format version {body['format']}, and this release of resilient "
                 f"reads versions up to {FORMAT}. Upgrade resilient-training."
             )
-        if checksum != _checksum(body):
+        if stated != _checksum(body):
             raise ValueError("its checksum is wrong")
+        if body["format"] == 1:
+            _upgrade(body)
         fields = {f.name: body[f.name] for f in dataclasses.fields(Manifest)}
         manifest = Manifest(**{**fields, "arrays": [Entry.from_json(e) for e in body["arrays"]]})
         _check(manifest)
-    except FileNotFoundError:
-        raise DamagedCheckpointError(f"{FILE} is missing") from None
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise DamagedCheckpointError(f"{FILE} is damaged ({error})") from None
     return manifest
 
 
-def _version_has_flipped(body: dict[str, Any], checksum: str) -> bool:
+def _upgrade(body: dict[str, Any]) -> None:
+    """Format 1 named a piece's file by its part and block, and had no index."""
+    body["index"] = {}
+    for entry in body["arrays"]:
+        entry["pieces"] = [(f"{part}/{block}/0", *span) for part, block, *span in entry["pieces"]]
+
+
+def _version_has_flipped(body: dict[str, Any], stated: str) -> bool:
     flips = (body["format"] ^ 1 << bit for bit in range(4))
-    return any(_checksum(body | {"format": v}) == checksum for v in flips if v <= FORMAT)
+    return any(_checksum(body | {"format": v}) == stated for v in flips if v <= FORMAT)
 
 
 def _check(manifest: Manifest) -> None:
-    numbers = [manifest.step, manifest.workers - 1, *manifest.files.values()]
-    for name in manifest.files:
-        part, *rest = name.split("/")
-        if not _PART_NAME.fullmatch(part) or not rest or {"", ".", ".."} & set(rest):
-            raise ValueError(f"the file {name!r} is outside the checkpoint")
+    files = manifest.files
+    numbers = [manifest.step, manifest.workers - 1, *files.values()]
+    for name, size in files.items():
+        if {"", ".", ".."} & set(name.split("/")) or size > _LARGEST_DATA_FILE:
+            raise ValueError(f"the file {name!r} is outside the checkpoint, or absurdly large")
     for entry in manifest.arrays:
         numbers += entry.shape
-        for piece in entry.pieces:
-            numbers += [piece.offset, piece.size]
-            if block_file(piece.part, piece.block) not in manifest.files:
+        for file, offset, size in entry.pieces:
+            numbers += [offset, size]
+            if offset + size > files.get(file, -1):
                 raise ValueError(f"{entry.name} is outside the checkpoint")
-    if not isinstance(manifest.notes, dict) or manifest.workers > 1 << 20:
+    in_range = manifest.workers <= 1 << 20 and manifest.index.keys() <= files.keys()
+    if not (isinstance(manifest.notes, dict) and in_range):
         raise ValueError("a field is out of range")
     if not all(type(number) is int and number >= 0 for number in numbers):
         raise ValueError("a size is not a whole number")
-    # Parts aren't compressed, and the reader holds these sizes against the disk.
-    if sum(entry.size for entry in manifest.arrays) > manifest.size:
+    if sum(entry.size for entry in manifest.arrays) > manifest.size:  # Nothing is compressed.
         raise ValueError("the arrays are larger than the files")

@@ -8,9 +8,9 @@ from typing import Any
 
 from resilient.errors import CheckpointError
 from resilient.log import listing
-from resilient.store import directory as run_directory
+from resilient.store import run as run_directory
 from resilient.store.arrays import Array
-from resilient.store.load import read_arrays
+from resilient.store.read import check_files, fetch
 from resilient.testing._faults import Fault
 from resilient.testing._run import Run, run
 
@@ -34,9 +34,10 @@ def final_state(directory: str | os.PathLike[str]) -> tuple[int, dict[Key, Array
     if not found:
         raise CheckpointError(f"{directory} holds no checkpoint. Does the script use resilient?")
     manifest = found[0].manifest()
+    check_files(found[0], manifest)
     arrays: dict[Key, Array] = {}
     for rank in range(manifest.workers):
-        read = read_arrays(found[0].path, manifest, manifest.entries_of(rank))
+        read = fetch(found[0], manifest.entries_of(rank))
         arrays |= {(name, rank): array for name, array in read.items()}
     return manifest.step, arrays
 

@@ -6,7 +6,6 @@ import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from resilient.errors import ConfigError
 from resilient.launch.policy import Tally
@@ -14,6 +13,7 @@ from resilient.launch.process import Message, Parent
 from resilient.launch.supervisor import Supervisor
 from resilient.launch.worker import Request
 from resilient.log import listing
+from resilient.store.objects import locate
 from resilient.testing._faults import Fault
 
 _parents: dict[bool, Parent] = {}  # kept for the life of the process: the import is the cost
@@ -115,7 +115,7 @@ class Harness(Supervisor):
         self.result = Run()
         self._unfired = list(faults)
         self._delayed: list[tuple[float, Fault]] = []
-        self._directory = None if directory is None else str(Path(directory).resolve())
+        self._directory = None if directory is None else locate(directory)
         self._cold = cold
         self._timeout = timeout
         self._limit = time.monotonic() + timeout

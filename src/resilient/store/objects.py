@@ -1,0 +1,199 @@
+"""The objects of a run directory. All I/O goes through here, and every call has a deadline."""
+
+import concurrent.futures
+import dataclasses
+import math
+import os
+import re
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from resilient.errors import ConfigError, OutageError, RefusedError
+from resilient.log import log
+from resilient.store import threads
+from resilient.store.disk import Disk
+from resilient.store.driver import Chunk, Driver, Lasting, Passing
+
+_Result = TypeVar("_Result")
+
+PATIENCE_SECONDS = 30.0  # for a call, with its retries, unless the caller sets another limit
+_SLOWEST_BYTES_PER_SECOND = 2e6  # A large call gets more time.
+# A call is in trouble when it has been failing, or has had no answer, for this long.
+_FAILING_SECONDS, _SILENT_SECONDS = 1.0, 5.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 1.0
+_TICK = 0.1
+_SMALL = 1 << 20
+
+
+def locate(directory: str | os.PathLike[str]) -> str:
+    """The URL or the absolute path that stands for what the user named."""
+    if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
+        raise ConfigError(f"The run directory must be a path or a URL, not {directory!r}.")
+    text = os.fspath(directory)
+    # pathlib folds "s3://" into "s3:/".
+    if not (url := re.fullmatch(r"([A-Za-z][A-Za-z0-9+.-]*)://?([^/]*)(.*)", text, re.S)):
+        path = os.path.expanduser(text)
+        try:
+            return threads.start(lambda: os.path.realpath(path)).result(_SILENT_SECONDS)
+        except TimeoutError:  # The mount hangs, which the first real call will report.
+            return os.path.abspath(path)
+    scheme, bucket, parts = url[1].lower(), url[2], [part for part in url[3].split("/") if part]
+    if scheme not in ("s3", "gs"):
+        raise ConfigError(
+            f"The run directory is a URL with the unknown scheme {scheme}://. Give s3://, gs://, "
+            "or the path of a folder that all workers share."
+        )
+    if not re.fullmatch(r"[\w.-]+", bucket) or {".", ".."} & set(parts):  # It may hold a secret.
+        raise ConfigError(
+            f"The run directory must look like {scheme}://bucket/folder, with no password and no "
+            '"..". Credentials come from the environment.'
+        )
+    return "/".join([f"{scheme}://{bucket}", *parts])
+
+
+def is_url(location: str) -> bool:
+    return not os.path.isabs(location)
+
+
+def _driver(location: str) -> Driver:
+    if not is_url(location):
+        return Disk(location)
+    from resilient.store import bucket  # TensorStore imports NumPy, which is slow.
+
+    scheme, _, name, *parts = location.split("/")
+    kind = bucket.S3 if scheme == "s3:" else bucket.GoogleCloudStorage
+    return kind(name, "".join(f"{part}/" for part in parts))
+
+
+class _Trouble:
+    """The calls that are in trouble now. An outage gets one warning, however many they are."""
+
+    def __init__(self) -> None:
+        self.calls: set[object] = set()
+        self.last = -math.inf  # when a call was last seen to be
+        self._warned = False
+        self._lock = threading.Lock()
+
+    def began(self, call: object, location: str, cause: str) -> None:
+        with self._lock:
+            self.calls.add(call)
+            self.last = time.monotonic()
+            if not self._warned:
+                log.warning("The storage of %s is not working (%s). Trying again.", location, cause)
+            self._warned = True
+
+    def ended(self, call: object, location: str, *, worked: bool) -> None:
+        with self._lock:
+            self.calls.discard(call)
+            if self._warned and worked and not self.calls:
+                log.warning("The storage of %s works again.", location)
+                self._warned = False
+
+
+@dataclass(frozen=True)
+class Objects:
+    """Calls raise `OutageError` when their time is up, and `RefusedError` at a lasting refusal.
+
+    An object is created once and never changed, so a call that lands late overwrites nothing.
+    """
+
+    location: str
+    driver: Driver
+    # The seconds that a call may take. It is asked again and again, as a notice may shorten them.
+    patience: Callable[[], float] = lambda: PATIENCE_SECONDS
+    _trouble: _Trouble = field(default_factory=_Trouble)
+
+    @classmethod
+    def at(cls, location: str) -> "Objects":
+        """Takes what `locate` gave, and does no I/O on it yet."""
+        try:
+            return cls(location, _driver(location))
+        except Lasting as error:
+            raise ConfigError(f"{location} can't be opened: {error}.") from None
+
+    def __str__(self) -> str:
+        return self.location
+
+    def with_patience(self, patience: Callable[[], float]) -> "Objects":
+        return dataclasses.replace(self, patience=patience)
+
+    @property
+    def in_trouble(self) -> bool:
+        return bool(self._trouble.calls)
+
+    def had_trouble_since(self, moment: float) -> bool:
+        return self._trouble.last > moment
+
+    def read(self, name: str, most: int = _SMALL) -> bytes | None:
+        """The object, or its last `most` bytes. None if there is none."""
+        return self._call("read", name, lambda: self.driver.read(name, most))
+
+    def read_into(self, name: str, offset: int, buffer: Chunk) -> bool:
+        """Fills `buffer`. False if the object is missing or too short."""
+        size = len(buffer)
+        return self._call("read", name, lambda: self.driver.read_into(name, offset, buffer), size)
+
+    def create(self, name: str, *chunks: Chunk, durable: bool = True) -> bool:
+        """False if the name is taken by other content. To win a name, put a token in yours."""
+        size = sum(map(len, chunks))
+
+        def create() -> bool:
+            if self.driver.create(name, chunks, durable):
+                return True
+            # An earlier try may have worked, though its answer was lost.
+            found = self.driver.read(name, size + 1)
+            if found is None:
+                raise Passing("the name is taken, but can't be read")
+            return found == b"".join(chunks)
+
+        return self._call("write", name, create, size)
+
+    def list(self, prefix: str) -> list[str]:
+        """All names that begin with `prefix`, at any depth, in order."""
+        return sorted(self._call("list", prefix, lambda: self.driver.list(prefix)))
+
+    def delete(self, *names: str) -> None:
+        def delete(name: str) -> None:
+            self._call("delete", name, lambda: self.driver.delete(name))
+
+        threads.each(delete, names)
+
+    def is_link(self, folder: str) -> bool:
+        return self._call("read", folder, lambda: self.driver.is_link(folder))
+
+    def free_bytes(self) -> float:
+        return self._call("measure", "", self.driver.free_bytes)
+
+    def _call(self, verb: str, name: str, action: Callable[[], _Result], size: int = 0) -> _Result:
+        began, pause, call, worked = time.monotonic(), _FIRST_PAUSE, object(), False
+        what = f"Could not {verb} {self.location}/{name}"
+
+        def overdue(cause: str, trouble_after: float, extra: float = 0) -> None:
+            age = time.monotonic() - began
+            if age - extra > self.patience():
+                raise OutageError(f"{what} in {age:.0f} s: {cause}")
+            if age - extra > trouble_after:
+                self._trouble.began(call, self.location, cause)
+
+        cause = "no answer"
+        try:
+            while True:
+                future = threads.start(action)
+                while not concurrent.futures.wait([future], _TICK).done:
+                    overdue(cause, _SILENT_SECONDS, size / _SLOWEST_BYTES_PER_SECOND)
+                try:
+                    result, worked = future.result(), True
+                    return result
+                except Lasting as error:
+                    raise RefusedError(f"{what}: {error}") from None
+                except Passing as error:
+                    cause = str(error)
+                if pause > _FIRST_PAUSE:  # One failure says little, however late it came.
+                    overdue(cause, _FAILING_SECONDS)
+                time.sleep(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE, max(self.patience() / 4, 2 * _FIRST_PAUSE))
+        finally:
+            self._trouble.ended(call, self.location, worked=worked)

@@ -1,0 +1,166 @@
+"""Reading checkpoints, with every checksum verified."""
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from resilient.errors import CheckpointError, DamagedCheckpointError
+from resilient.log import listing, log
+from resilient.store import manifest as manifests
+from resilient.store import run, threads
+from resilient.store.arrays import OBJECT, Array, Role, leaves
+from resilient.store.manifest import Entry, Manifest, Piece
+from resilient.store.run import Checkpoint
+
+_LARGEST_GAP = 1 << 20  # Reading unwanted bytes up to this many is cheaper than another request.
+_LARGEST_READ = 32 << 20
+_MOST_AT_ONCE = 16
+
+
+def load(
+    directory: str | os.PathLike[str], step: int | None = None, *, worker: int = 0
+) -> dict[str, np.ndarray]:
+    """Reads a checkpoint's arrays by name, with no cluster and no TensorFlow.
+
+    Args:
+        directory: A run directory: a folder, or an `s3://` or `gs://` URL.
+        step: The checkpoint's step. By default, the newest that is whole.
+        worker: Whose values to give for arrays that differ between workers.
+    """
+    objects = run.resolve(directory)
+    found = run.checkpoints(objects)
+    problems = []
+    for checkpoint in found:
+        if step not in (None, checkpoint.step):
+            continue
+        try:
+            manifest = checkpoint.manifest()
+            if worker not in range(manifest.workers):
+                raise CheckpointError(
+                    f"{checkpoint} has workers 0 to {manifest.workers - 1}, not {worker!r}."
+                )
+            check_files(checkpoint, manifest)
+            arrays = fetch(checkpoint, manifest.entries_of(worker))
+        except DamagedCheckpointError as error:
+            log.warning("Passing over %s: %s", checkpoint, error)
+            problems.append(f"{checkpoint.name}: {error}")
+            continue
+        named = (leaf for name, array in arrays.items() for leaf in leaves(name, array.value()))
+        return {name: np.array(value) for name, value in named}
+    if problems:
+        raise CheckpointError(f"No usable checkpoint in {objects}:{listing(problems)}")
+    if found:
+        steps = sorted({checkpoint.step for checkpoint in found})
+        raise CheckpointError(
+            f"{objects} has no checkpoint of step {step!r}. It has steps {steps}."
+        )
+    raise CheckpointError(
+        f"{objects} holds no checkpoint. Give the directory that the run was given."
+    )
+
+
+def check_files(checkpoint: Checkpoint, manifest: Manifest) -> None:
+    """Checks what reading the arrays doesn't: that all files are there, and Orbax's index."""
+    if missing := sorted(manifest.files.keys() - checkpoint.files):
+        raise DamagedCheckpointError(f"{missing[0]} is missing")
+    ends = {(file, at + size) for entry in manifest.arrays for file, at, size in entry.pieces}
+
+    def check(file: str) -> None:
+        size = manifest.files[file]
+        if file in manifest.index:
+            _read(checkpoint, _Read(file, 0, content := np.empty(size, np.uint8)))
+            if manifests.checksum(content.data) != manifest.index[file]:
+                raise DamagedCheckpointError(f"the checksum of {file} is wrong")
+        else:
+            _read(checkpoint, _Read(file, size - 1, np.empty(1, np.uint8)))
+
+    threads.each(check, [f for f, size in manifest.files.items() if size and (f, size) not in ends])
+
+
+def verify(checkpoint: Checkpoint, manifest: Manifest) -> None:
+    check_files(checkpoint, manifest)
+    for worker in {entry.worker for entry in manifest.arrays}:
+        fetch(checkpoint, [entry for entry in manifest.arrays if entry.worker == worker])
+
+
+class _Read(NamedTuple):
+    file: str
+    offset: int
+    buffer: np.ndarray
+
+
+def fetch(checkpoint: Checkpoint, entries: Sequence[Entry]) -> dict[str, Array]:
+    """Reads `entries`, or raises `DamagedCheckpointError`. Neighbours are read in one request."""
+    datas = {entry.name: np.empty(0, np.uint8) for entry in entries}
+    reads: list[_Read] = []
+    whole: dict[str, list[tuple[Piece, str]]] = defaultdict(list)  # arrays in one piece, by file
+    for entry in entries:
+        pieces = _joined(entry.pieces)
+        if len(pieces) == 1:
+            whole[pieces[0].file].append((pieces[0], entry.name))
+        elif pieces:
+            data = datas[entry.name] = np.empty(entry.size, np.uint8)
+            for file, offset, size in pieces:
+                reads.append(_Read(file, offset, data[:size]))
+                data = data[size:]
+    for file, members in whole.items():
+        for first, end, neighbours in _stretches(sorted(members)):
+            reads.append(_Read(file, first, buffer := np.empty(end - first, np.uint8)))
+            for (_, offset, size), name in neighbours:
+                datas[name] = buffer[offset - first : offset - first + size]
+    parts = [
+        _Read(file, offset + start, buffer[start : start + _LARGEST_READ])
+        for file, offset, buffer in reads
+        for start in range(0, buffer.size, _LARGEST_READ)
+    ]
+    # A bucket's answer is a copy until it is in place, so only a small share is asked for at once.
+    at_once = min(max(len(parts) // 12, 4), _MOST_AT_ONCE)
+    threads.each(lambda part: _read(checkpoint, part), parts, at_once)
+    cores = min(os.cpu_count() or 1, at_once)
+    arrays = threads.each(lambda entry: _checked(entry, datas[entry.name]), entries, cores)
+    return {entry.name: array for entry, array in zip(entries, arrays, strict=True)}
+
+
+def _joined(pieces: Sequence[Piece]) -> list[Piece]:
+    joined: list[Piece] = []
+    for piece in pieces:
+        if joined and (joined[-1].file, joined[-1].offset + joined[-1].size) == piece[:2]:
+            joined[-1] = joined[-1]._replace(size=joined[-1].size + piece.size)
+        else:
+            joined.append(piece)
+    return joined
+
+
+def _stretches(
+    members: list[tuple[Piece, str]],
+) -> Iterator[tuple[int, int, list[tuple[Piece, str]]]]:
+    """Groups one file's pieces, given in order, and gives each group with its start and end."""
+    first, end = 0, members[0][0].offset
+    for index, (piece, _) in enumerate(members):
+        if piece.offset > end + _LARGEST_GAP:
+            yield members[first][0].offset, end, members[first:index]
+            first = index
+        end = max(end, piece.offset + piece.size)
+    yield members[first][0].offset, end, members[first:]
+
+
+def _read(checkpoint: Checkpoint, part: _Read) -> None:
+    if not checkpoint.objects.read_into(checkpoint.key(part.file), part.offset, part.buffer):
+        raise DamagedCheckpointError(f"{part.file} is missing or too short")
+
+
+def _checked(entry: Entry, data: np.ndarray) -> Array:
+    try:
+        array = Array(entry.dtype, entry.shape, data, Role(entry.role))
+        fits = entry.dtype == OBJECT or (
+            math.prod(entry.shape) * np.dtype(entry.dtype).itemsize == data.size
+        )
+    except (TypeError, ValueError) as error:
+        raise DamagedCheckpointError(f"{manifests.FILE} misdescribes {entry.name}") from error
+    if not fits or array.checksum != entry.checksum:
+        raise DamagedCheckpointError(f"the checksum of {entry.name} is wrong")
+    return array

@@ -1,0 +1,173 @@
+"""The checkpoints of a run directory: finding them, and removing old ones.
+
+Folders are never renamed, so a small file in a folder says when it is no checkpoint.
+"""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from resilient import hooks
+from resilient.errors import CheckpointError, DamagedCheckpointError, RefusedError
+from resilient.store import journal, threads
+from resilient.store import manifest as manifests
+from resilient.store.manifest import Manifest
+from resilient.store.objects import Objects, locate
+
+ATTEMPTS = ".attempts"
+REPORT = "report.html"
+DRAFT = "draft.json"  # from before the first byte of a save until just after its commit
+PRUNED = "pruned.json"  # from before the first file is deleted
+DAMAGED = "damaged.json"
+
+_FOLDER_NAME = re.compile(r"step-(\d{8,})(?:\.([1-9]\d*))?")
+
+
+def resolve(directory: str | os.PathLike[str], *, train: bool = False) -> Objects:
+    """The run directory that the user named, to `train` in or to read."""
+    return Objects.at(hooks.observer.directory(locate(directory), train=train))
+
+
+def is_ours(name: str) -> bool:
+    """Whether this name in a run directory is one that we write, or that format 1 did."""
+    others = journal.FOLDER, journal.FORMAT_1_FILE, ATTEMPTS, REPORT
+    return name in others or bool(_FOLDER_NAME.fullmatch(re.sub(r"^damaged-\d+-", "", name)))
+
+
+@dataclass(frozen=True, order=True)
+class Checkpoint:
+    """A step's folder, which may also be unfinished or half removed."""
+
+    step: int
+    revision: int  # It counts the saves of one step, finished or not.
+    objects: Objects = field(compare=False)
+    files: frozenset[str] = field(default=frozenset(), compare=False)  # when it was listed
+
+    @property
+    def name(self) -> str:
+        return f"step-{self.step:08d}" + (f".{self.revision}" if self.revision else "")
+
+    def __str__(self) -> str:
+        return f"{self.objects}/{self.name}"
+
+    def key(self, file: str) -> str:
+        return f"{self.name}/{file}"
+
+    def manifest(self) -> Manifest:
+        content = self.objects.read(self.key(manifests.FILE), manifests.LARGEST)
+        manifest = manifests.decode(content, self)
+        if manifest.step != self.step:
+            raise DamagedCheckpointError(f"its manifest is that of step {manifest.step}")
+        return manifest
+
+    def needed_files(self) -> set[str] | None:
+        """What the manifest lists. None if this release can't read it."""
+        try:
+            return set(self.manifest().files) if manifests.FILE in self.files else None
+        except RefusedError:
+            raise
+        except CheckpointError:
+            return None
+
+    def was_committed(self) -> bool:
+        """Without the mark of a draft, a missing manifest is damage rather than a cut save."""
+        if self.files & {PRUNED, DAMAGED}:
+            return False
+        return DRAFT not in self.files or self.needed_files() is not None
+
+
+def folders(objects: Objects, step: int | None = None) -> list[Checkpoint]:
+    """All folders of steps, or those of one step, newest first."""
+    files = defaultdict(set)
+    for name in objects.list("step-" if step is None else f"step-{step:08d}"):
+        folder, _, file = name.partition("/")
+        files[folder].add(file)
+    found = [
+        Checkpoint(int(match[1]), int(match[2] or 0), objects, frozenset(files[match[0]]))
+        for match in map(_FOLDER_NAME.fullmatch, files)
+        if match and files[match[0]] != {""}
+    ]
+    return sorted((c for c in found if step in (None, c.step) and c.name in files), reverse=True)
+
+
+def checkpoints(objects: Objects, step: int | None = None) -> list[Checkpoint]:
+    """The committed checkpoints, whole or not, newest first."""
+    return [folder for folder in folders(objects, step) if folder.was_committed()]
+
+
+def set_aside(checkpoint: Checkpoint) -> None:
+    """Marks a damaged checkpoint, so that it is neither counted as kept, tried nor deleted."""
+    if not checkpoint.objects.is_link(checkpoint.name):
+        checkpoint.objects.create(checkpoint.key(DAMAGED), b"{}")
+
+
+def sweep(objects: Objects, may_delete: Callable[[], bool]) -> None:
+    """Frees the space of unfinished saves, and keeps their writers from committing them.
+
+    `may_delete` is asked after the listing, so that no save of a newer attempt is in that.
+    """
+    drafts = [f for f in folders(objects) if DRAFT in f.files and manifests.FILE not in f.files]
+    if drafts and may_delete():
+        threads.each(_empty, [draft for draft in drafts if not objects.is_link(draft.name)])
+
+
+def prune(
+    objects: Objects,
+    newest: Checkpoint,
+    keep: int,
+    may_delete: Callable[[], bool],
+    needs: dict[str, set[str] | None],
+) -> None:
+    """Removes what is older than the `keep` checkpoints, from `newest` back, that have all files.
+
+    `may_delete` is as for `sweep`. `needs` remembers `needed_files` by folder between calls.
+    """
+    found = [f for f in folders(objects) if f <= newest and DAMAGED not in f.files]
+    if not may_delete():
+        return
+    unread = [folder for folder in found if not needs.get(folder.name)]
+    listed = threads.each(Checkpoint.needed_files, unread)
+    needs.update(zip((folder.name for folder in unread), listed, strict=True))
+    kept, marks, old = 0, [], []
+    for folder in found:
+        needed = None if PRUNED in folder.files else needs[folder.name]
+        if needed is not None and kept < keep:
+            kept += needed <= folder.files
+            marks += [folder.key(DRAFT)] if DRAFT in folder.files else []
+        elif kept and (needed is not None or _is_debris(folder)):
+            old.append(folder)
+    unmarking = threads.start(lambda: objects.delete(*marks))
+    for folder in old:
+        if not objects.is_link(folder.name):
+            _remove(folder)
+        del needs[folder.name]
+    unmarking.result()
+
+
+def _is_debris(folder: Checkpoint) -> bool:
+    """A write that was given up may land after the rest of its folder has gone."""
+    marked = folder.files & {DRAFT, PRUNED}
+    return bool(marked) or all(map(manifests.DATA_FILE.fullmatch, folder.files))
+
+
+def _our_files(folder: Checkpoint) -> list[str]:
+    marks = DRAFT, manifests.FILE
+    return [file for file in folder.files if file in marks or manifests.OUR_FILE.fullmatch(file)]
+
+
+def _empty(folder: Checkpoint) -> None:
+    """Leaves the mark, which keeps the folder's name from being used again."""
+    if PRUNED not in folder.files:
+        folder.objects.create(folder.key(PRUNED), b"{}")
+    folder.objects.delete(*map(folder.key, _our_files(folder)))
+
+
+def _remove(folder: Checkpoint) -> None:
+    _empty(folder)
+    if manifests.FILE in folder.files:
+        hooks.observer.reached("prune", folder.step)
+    # Beside someone else's file the mark stays, or the folder would look like a damaged one.
+    if folder.files <= {PRUNED, *_our_files(folder)}:
+        folder.objects.delete(folder.key(PRUNED))

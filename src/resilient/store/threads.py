@@ -1,0 +1,51 @@
+"""Threads for storage calls. They are daemons, so that a hung mount can't hold up the exit."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from typing import TypeVar
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+def start(action: Callable[[], _Result]) -> Future[_Result]:
+    future: Future[_Result] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(action())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="resilient-storage", daemon=True).start()
+    return future
+
+
+def each(
+    action: Callable[[_Item], _Result], items: Iterable[_Item], at_once: int = 16
+) -> list[_Result]:
+    """Like `map`. After an error no more calls begin, and it is raised once all have ended."""
+    waiting = deque(enumerate(items))
+    results: dict[int, _Result] = {}
+    errors: list[Exception] = []
+
+    def work() -> None:
+        while not errors:
+            try:
+                index, item = waiting.popleft()
+            except IndexError:
+                return
+            try:
+                results[index] = action(item)
+            except Exception as error:
+                errors.append(error)
+
+    helpers = [start(work) for _ in range(min(at_once, len(waiting)) - 1)]
+    work()
+    for helper in helpers:
+        helper.result()
+    if errors:
+        raise errors[0]
+    return [results[index] for index in range(len(results))]
