@@ -148,6 +148,15 @@ def test_retention_leaves_other_files():
     assert count_to(5) == 4
 
 
+def test_nothing_behind_a_link_is_deleted():
+    count_to(2, "other")
+    Path("run/.attempts").mkdir(parents=True)
+    for link in ("step-00000002", ".attempts/debris-1"):
+        Path("run", link).symlink_to(Path("other/step-00000002").resolve())
+    assert count_to(4, keep=1) == 2
+    assert resilient.load("other")["value"][0] == 2
+
+
 def test_a_copied_and_a_moved_directory():
     count_to(3)
     shutil.copytree("run", "a copy/décembre #1 100%")

@@ -17,6 +17,7 @@ from helpers import assert_codes, checkpoints, count_to, events, folders, wait_u
 
 import resilient
 from resilient import Loop, Preempted, ResilientError, hooks, testing
+from resilient.loop.history import History
 from resilient.protocol.countdown import Countdown
 from resilient.store import attempt as attempts
 from resilient.store import lease, objects, run
@@ -113,12 +114,14 @@ def test_training_goes_on_in_an_outage_and_saves_after_it(
                     break
             time.sleep(0.01)
     assert "is not working" in said and "works again" in said + capsys.readouterr().err
+    saves = events("save")
+    assert stall_timeout < 1 or any(0.2 < e.get("outage", 0) <= e["seconds"] for e in saves)
     assert len(folders()) == 1 and resilient.load("run")["value"] == loop.step
 
 
 @pytest.mark.parametrize("hangs", [False, True], ids=["errors", "silence"])
 @pytest.mark.parametrize("options", [{"stall_timeout": 1}, {"grace_period": 3}], ids=str)
-def test_a_run_that_must_stop_in_an_outage_asks_for_a_restart(storage, hangs, options):
+def test_a_run_that_must_stop_in_an_outage_asks_for_a_restart(storage, hangs, options, capsys):
     value, back = tf.Variable(0), threading.Event()
     with pytest.raises(Preempted) as end, Loop("run", {"value": value}, **options) as loop:
         for step in loop.steps(3):
@@ -128,7 +131,60 @@ def test_a_run_that_must_stop_in_an_outage_asks_for_a_restart(storage, hangs, op
                 if "grace_period" in options:
                     os.kill(os.getpid(), signal.SIGTERM)
     back.set()
+    if "grace_period" in options:  # No time goes to a rescue, where the save has just failed.
+        assert "could not be saved" not in capsys.readouterr().err
     assert end.value.code == 143 and resilient.load("run")["value"] == 1
+
+
+def test_an_outage_is_not_taken_for_the_cost_of_a_save():
+    save = {"event": "save", "attempt": 1, "time": 0, "step": 7, "seconds": 15.5, "outage": 15}
+    assert History.of([save]).save_seconds == 0.5
+    countdown = Countdown()
+    countdown.measured_step(1)
+    countdown.measured_save(0.5)
+    countdown.began_save(0)
+    countdown.notice(60, 15)
+    assert not countdown.must_rescue(60.1, in_step_for=0.1, workers=2)
+
+
+def test_a_rescue_that_fills_the_disk_leaves_no_draft(storage):
+    value = tf.Variable(0)
+    storage.before = lambda call, name: (
+        "3/d/index" in name and call == "open" and fail(errno.ENOSPC)
+    )
+    with pytest.raises(SystemExit), Loop("run", {"value": value}, rescue="every_step") as loop:
+        for step in loop.steps(9):
+            if step == 3:
+                raise SystemExit(143)
+    assert folders() == ["step-00000001"] and events("exit")[0]["reason"] == "lost"
+
+
+def test_a_file_that_was_made_though_its_call_failed_is_no_other_job(storage, monkeypatch):
+    monkeypatch.setattr(attempts, "_PACE", Pace(beat=2, watch=0.1, silence=0.2))
+    Path("run/.attempts/1").mkdir(parents=True)
+
+    def made_but_failed(call, name):
+        if name.endswith("1/owner"):
+            storage.before = lambda *_: None
+            Path(name).touch()
+            fail()
+
+    storage.before = made_but_failed
+    count_to(1)
+    assert events("start")[0]["attempt"] == 2
+
+
+def test_load_keeps_up_with_a_run_that_prunes(monkeypatch):
+    count_to(1)
+    manifest = run.Checkpoint.manifest
+
+    def overtaken(checkpoint):
+        monkeypatch.setattr(run.Checkpoint, "manifest", manifest)
+        count_to(2, keep=1)
+        return manifest(checkpoint)
+
+    monkeypatch.setattr(run.Checkpoint, "manifest", overtaken)
+    assert resilient.load("run")["value"][0] == 2
 
 
 def test_how_long_the_storage_may_take():
@@ -239,7 +295,7 @@ PAUSED = """
         for step in loop.steps(3):
             if step == 2:
                 Path("paused").touch()
-                while Path("paused").exists():
+                while not Path("refused").exists():
                     time.sleep(0.01)
 """
 
@@ -258,6 +314,7 @@ def test_a_pause_of_one_jobs_storage_lets_no_second_job_in(script, monkeypatch, 
         count_to(1)
     if host == "same":
         Path("paused").unlink()
+    Path("refused").touch()
     job.join()
     assert_codes(first[0], [0])
 

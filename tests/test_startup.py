@@ -111,6 +111,7 @@ def test_a_checkpoint_that_does_not_fit(toy):
         ("az://bucket/run", "unknown scheme az://"),
         (Path("hdfs://host/run"), "unknown scheme hdfs://"),
         ("s3://key:hunter2@bucket/run", "with no password"),
+        ("/data/s3:/bucket/run", "went through abspath"),
         ("s3:///run", "must look like s3://bucket/folder"),
         ("gs://bucket/../run", "must look like gs://bucket/folder"),
     ],

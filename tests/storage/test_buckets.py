@@ -300,6 +300,41 @@ def test_a_notice_in_an_outage_ends_with_the_restart_code(server, url, undisturb
     assert testing.differences(url, undisturbed()) == []
 
 
+def test_a_404_for_a_listed_file_is_no_damage(server, url, capsys):
+    count_to(2, url)
+    spoilt = set()
+
+    def meddle(method, path, serve):
+        name = path.partition("?")[0]
+        if method == "GET" and "/step-" in name and name not in spoilt:
+            spoilt.add(name)
+            return [404, 412][len(spoilt) % 2], {}, b"default backend - 404"
+        return serve()
+
+    server.meddle = meddle
+    assert count_to(2, url) == 2
+    assert len(spoilt) > 3 and "damaged" not in capsys.readouterr().err
+
+
+def test_a_refused_listing_of_the_checkpoints_is_no_new_run(server, url):
+    count_to(1, url)
+    refusal = server.error(403, "AccessDenied")
+    server.meddle = lambda _, path, serve: refusal if re.search("step[-.]$", path) else serve()
+    with pytest.raises(resilient.ResilientError, match="Could not list"):
+        count_to(2, url)
+
+
+@slow
+@pytest.mark.parametrize("delay", [0.4, 0.7, 1.0])
+def test_a_request_that_ends_while_python_exits_spoils_no_exit_code(server, url, delay, script):
+    server.meddle = lambda method, _, serve: time.sleep(delay * (method == "DELETE")) or serve()
+    path = script("""
+        with resilient.Loop(sys.argv[1], {"total": tf.Variable(0)}) as loop:
+            list(loop.steps(2))
+    """)
+    assert subprocess.run([sys.executable, path, url], timeout=120).returncode == 0
+
+
 @only_s3
 def test_requests_grow_with_bytes_and_not_with_arrays(server, url):
     def requests(arrays, mebibytes):

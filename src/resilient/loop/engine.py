@@ -32,6 +32,7 @@ from resilient.store.journal import Journal
 
 _UNWIND_SECONDS = 3.0
 _RESCUE_PATIENCE = 60.0  # After a failure nobody trains, so the storage gets less time.
+_CTRL_C_PATIENCE = 3.0
 _CLOSING_SECONDS = 20.0  # for the journal's last lines, and for giving up the run directory
 
 
@@ -87,6 +88,7 @@ class Engine:
         self._stop_deferred = False
         self._save_owed = False
         self._closed = False
+        self._ctrl_c = False
 
     def open(self, keeper: Keeper) -> None:
         """Takes the run directory and restores the newest checkpoint."""
@@ -201,7 +203,12 @@ class Engine:
             self.coordinator.countdown.storage_patience(time.monotonic()),
             self.options.stall_timeout or math.inf,
             _RESCUE_PATIENCE if self.alarm.failure else math.inf,
+            _CTRL_C_PATIENCE if self._ctrl_c else math.inf,
         )
+
+    @property
+    def out_of_time(self) -> bool:
+        return self.coordinator.countdown.must_leave(time.monotonic())
 
     def began_save(self) -> None:
         with self.coordinator.locked_countdown() as countdown:
@@ -211,8 +218,11 @@ class Engine:
         with self.coordinator.locked_countdown() as countdown:
             countdown.measured_save(seconds)
 
-    def saved(self, step: int, kind: str, seconds: float, **more: Any) -> None:
-        self.expect_saves_of(seconds)
+    def saved(self, step: int, kind: str, seconds: float, outage: float = 0, **more: Any) -> None:
+        """`outage` is the part of `seconds` that the next save is not expected to take."""
+        self.expect_saves_of(seconds - outage)
+        if outage:
+            more["outage"] = round(outage, 3)
         left = self.coordinator.seconds_left
         grace = f"; {left:.1f} s of grace left" if 0 < left < float("inf") else ""
         say, verb = (log.warning, "Rescued") if kind == "rescue" else (log.info, "Saved")
@@ -245,6 +255,7 @@ class Engine:
             self._leave("finished", 0)
             self.coordinator.pass_on_notice()
             return
+        self._ctrl_c = isinstance(error, KeyboardInterrupt)
         rank, alarm = self.group.rank, self.alarm
         alarm.raise_for(diagnose(error, rank, alarm, self.coordinator, self._watchdog))
         self._fail(error)

@@ -1,6 +1,7 @@
 """Keeps a loop's state in its run directory."""
 
 import dataclasses
+import sys
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -176,7 +177,7 @@ class RunKeeper:
                 self._writer.owed = True
             return
         self.wait()
-        if begun and not self._writer.outage:
+        if (begun and not self._writer.outage) or self._storage_has_had_its_time():
             return
         start = time.monotonic()
         self._engine.began_save()
@@ -185,6 +186,9 @@ class RunKeeper:
             snapshot = self._holder.take(self._snapshot)
         self._saved = self.step, snapshot.notes["position"]
         self._writer.begin(snapshot, kind, start)
+
+    def _storage_has_had_its_time(self) -> bool:
+        return self._engine.out_of_time and bool(self._writer.outage)
 
     def keep_pace(self) -> bool:
         return self._writer.keep_pace()
@@ -206,11 +210,11 @@ class RunKeeper:
 
     def rescue(self) -> None:
         engine, held, attempt = self._engine, self._holder.held, self._attempt
-        if attempt is None:
+        if attempt is None or held is None or self._storage_has_had_its_time():
             return
         start, group = time.monotonic(), engine.group
-        rescue = held and Rescue(attempt, held, self._writer.drifting, group.rank, group.size)
-        if held and rescue and (rescued := rescue.run(group.limit)):
+        rescue = Rescue(attempt, held, self._writer.drifting, group.rank, group.size)
+        if rescued := rescue.run(group.limit):
             engine.journal.writes, manifest = True, rescued.manifest
             # The names of statistics, as against values that training goes on from.
             arrays = held.arrays
@@ -219,10 +223,10 @@ class RunKeeper:
             seconds = time.monotonic() - start
             engine.saved(manifest.step, "rescue", seconds, bytes=manifest.size, stand_ins=names)
             _warn_of_stand_ins(manifest)
-            # A rescue holds no stream iterators, so keep the older checkpoint that does.
-            if not held.common:
-                # A mounted bucket may let two survivors write at once, so a spare is kept.
-                self._writer.prune(rescued.checkpoint, max(engine.options.keep, 2))
+            # A rescue holds no stream iterators, so keep the older checkpoint that does. And a
+            # mounted bucket may let two survivors write at once, so a spare is always kept.
+            keep = sys.maxsize if held.common else max(engine.options.keep, 2)
+            self._writer.prune(rescued.checkpoint, keep)
 
     def release(self, seconds: float, *, lost: bool) -> None:
         # After a loss the leader may be unable to.

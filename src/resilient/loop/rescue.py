@@ -11,6 +11,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from resilient import hooks
+from resilient.errors import OutageError, RefusedError
 from resilient.loop.restoring import last_saved
 from resilient.store import manifest as manifests
 from resilient.store import run, threads
@@ -58,7 +59,7 @@ class Rescue:
             lease = Lease(self._objects, folder, _PACE)
             if lease.take():
                 try:
-                    return self._write(folder)
+                    return self._write_or_discard(folder)
                 finally:
                     lease.release(1)
             self._add_own(folder)
@@ -73,8 +74,15 @@ class Rescue:
         # Until the first save nobody knows what differs between workers, and little is at stake.
         return bool(newest) and newest[0].step < self._step and self._attempt.is_current()
 
-    def _write(self, folder: str) -> Rescued | None:
+    def _write_or_discard(self, folder: str) -> Rescued | None:
         draft = Draft.claim(self._attempt, self._step)
+        try:
+            return self._write(folder, draft)
+        except RefusedError:  # On a disk that it has filled, no attempt could even start.
+            draft.discard()
+            raise
+
+    def _write(self, folder: str, draft: Draft) -> Rescued | None:
         fingerprints = {name: array.fingerprint for name, array in self._arrays.items()}
         self._post(f"{folder}/plan", [self._step, draft.folder.revision, draft.token, fingerprints])
         hooks.observer.reached("rescue", self._step)
@@ -117,7 +125,8 @@ class Rescue:
         # A save of this step that was under way may have ended since, with everyone's values.
         needless = draft.folder.revision and not self._is_worth_saving()
         rescued = None if needless else Rescued(draft.commit(manifest), manifest)
-        self._post(f"{folder}/done", True)
+        with contextlib.suppress(RefusedError, OutageError):  # Then another survivor saves again.
+            self._post(f"{folder}/done", True)
         return rescued
 
     def _gather(self, folder: str) -> dict[int, dict[str, Any]]:

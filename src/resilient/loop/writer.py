@@ -20,7 +20,7 @@ _VOTE_SECONDS = 0.25
 class Writer:
     def __init__(self, engine: Engine, attempt: Attempt, seconds: float) -> None:
         self.drifting: set[str] = set()  # what differed between workers when last compared
-        self.seconds = seconds  # what the newest save took
+        self.seconds = seconds  # what the newest save took, less any outage
         self.ended = time.monotonic()  # when it ended
         self.outage: OutageError | None = None  # what ended it, if it failed
         self.owed = False  # whether to save again soon, because of an outage
@@ -65,6 +65,7 @@ class Writer:
 
     def _save(self, snapshot: Snapshot, kind: str, start: float, was_owed: bool) -> None:
         engine, attempt = self._engine, self._attempt
+        trouble_before = attempt.objects.seconds_in_trouble
         try:
             own, committed = saving.save(engine.group, attempt, snapshot, kind, self.drifting)
         except OutageError as error:
@@ -80,13 +81,15 @@ class Writer:
                 snapshot.step,
                 listing(diverged),
             )
+        self.ended = time.monotonic()
+        seconds = self.ended - start
+        outage = min(attempt.objects.seconds_in_trouble - trouble_before, seconds)
         # What an outage held up is old by now. Only one save makes up for it, or storage that is
         # always slow would be written to without a pause.
-        if attempt.objects.had_trouble_since(start) and not was_owed:
+        if outage and not was_owed:
             self.owed = True
-        self.ended = time.monotonic()
-        self.seconds = self.ended - start
-        engine.saved(snapshot.step, kind, self.seconds, bytes=snapshot.size)
+        self.seconds = seconds - outage
+        engine.saved(snapshot.step, kind, seconds, outage=outage, bytes=snapshot.size)
         if committed:
             self.prune(committed, engine.options.keep)
 

@@ -36,9 +36,13 @@ class Countdown:
     def until_killed(self, now: float) -> float:
         return self._killed_at - now
 
+    def must_leave(self, now: float) -> bool:
+        """Whether no time is left for storage that doesn't work."""
+        return self.until_killed(now) <= EXIT_SECONDS + _LAST_PATIENCE / 2
+
     def storage_patience(self, now: float) -> float:
-        """How long a call of the storage may fail or hang. A save that goes well has no limit."""
-        if self.until_killed(now) > EXIT_SECONDS + _LAST_PATIENCE / 2:
+        """How long a call of the storage may fail or hang. Quick calls go on past the deadline."""
+        if not self.must_leave(now):
             return _PATIENCE
         return _LAST_PATIENCE if self._grace_is_known else _GUESSED_LAST_PATIENCE
 
@@ -81,8 +85,10 @@ class Countdown:
         """Whether to give up on the step under way, while one worker can still write everything."""
         left = self.until_killed(now) - EXIT_SECONDS
         step = max(self._steps, default=0.0)
+        # A save under way may be held up by an outage, which a rescue would not get past either.
+        save = _SAVE_MARGIN * max(self._saves) if self._saves else self.save_seconds(now)
         # A step of the usual length ends in time, as the reserve allows for it, unless the notice
         # came too late for that.
-        hopeless = step - in_step_for > self.until_killed(now) - self.save_seconds(now)
+        hopeless = step - in_step_for > self.until_killed(now) - save
         overdue = in_step_for > max(2 * step, 0.5) or (hopeless and in_step_for > 0)
-        return overdue and left < workers * self.save_seconds(now)
+        return overdue and left < workers * save

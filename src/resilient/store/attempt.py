@@ -33,13 +33,16 @@ class Attempt:
     @classmethod
     def begin(cls, objects: Objects, after: int = 0) -> "Attempt":
         """Takes the directory, on the leader, for an attempt numbered higher than `after`."""
-        last = _newest(objects.list(f"{ATTEMPTS}/"))
-        holder = Lease(objects, f"{ATTEMPTS}/{last}", _PACE)
-        if last and holder.is_live():
-            raise _in_use(objects, holder.holder())
-        attempt = cls(objects, max(after, last) + 1, secrets.token_hex(8))
-        if not attempt.lease.take():
-            raise _in_use(objects) if objects.list(f"{attempt.folder}/") else _unlistable(objects)
+        for _ in range(2):  # A number may be lost to an empty file that a failed call of ours left.
+            last = _newest(objects.list(f"{ATTEMPTS}/"))
+            holder = Lease(objects, f"{ATTEMPTS}/{last}", _PACE)
+            if last and holder.is_live():
+                raise _in_use(objects, holder.holder())
+            attempt = cls(objects, max(after, last) + 1, secrets.token_hex(8))
+            if attempt.lease.take():
+                break
+        else:
+            raise _in_use(objects)
         try:
             attempt._take_over()
         except BaseException:
@@ -75,11 +78,7 @@ class Attempt:
         return self._is_newest(self.objects.list(f"{ATTEMPTS}/"))
 
     def _is_newest(self, names: list[str]) -> bool:
-        if _newest(names) > self.number:
-            return False
-        if self._mark not in names and self.objects.read(self._mark) is not None:
-            raise _unlistable(self.objects)
-        return self._mark in names
+        return _newest(names) == self.number and self._mark in names
 
     def prune(self, newest: Checkpoint, keep: int, seconds: float) -> None:
         """Removes old checkpoints, after the commit of `newest`. A call may take `seconds`."""
@@ -116,11 +115,6 @@ def looks_live(objects: Objects) -> bool:
 
 def _newest(names: list[str]) -> int:
     return max((int(match[1]) for match in map(_NUMBERED.match, names) if match), default=0)
-
-
-def _unlistable(objects: Objects) -> RefusedError:
-    """TensorStore gives an empty listing where Google refuses one."""
-    return RefusedError(f"Could not list {objects}, though it holds files")
 
 
 def _in_use(objects: Objects, holder: str = "") -> ConfigError:

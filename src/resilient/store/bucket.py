@@ -5,6 +5,7 @@ import functools
 import math
 import os
 import re
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,8 @@ from typing import Any
 import tensorstore
 
 from resilient.store.driver import Chunk, Lasting, Passing
+
+Names = list[str]
 
 # A request that takes longer is made again, since a connection can die with no word.
 _REQUEST_SECONDS = 20.0
@@ -44,20 +47,16 @@ class Bucket:
     @functools.cached_property
     def _store(self) -> Any:
         try:
-            return tensorstore.KvStore.open(self._spec).result()
+            return _await(tensorstore.KvStore.open(self._spec), _REQUEST_SECONDS)
         except ValueError as error:
             raise Lasting(_cause(error)) from None
 
     def _request(self, send: Callable[[Any], Any], size: int = 0) -> Any:
         limit = _REQUEST_SECONDS + size / _SLOWEST_BYTES_PER_SECOND
         try:
-            future = send(self._store)
-            result = future.result(timeout=limit)
+            result = _await(send(self._store), limit)
             self._has_answered = True
             return result
-        except TimeoutError:
-            future.cancel()
-            raise Passing(f"no answer in {limit:.0f} s") from None
         except ValueError as error:
             if not self._has_answered:  # TensorStore remembers a failure to learn the region.
                 vars(self).pop("_store", None)
@@ -65,7 +64,12 @@ class Bucket:
 
     def _range(self, name: str, span: slice | None, size: int) -> bytes | None:
         found = self._request(lambda store: store.read(name, byte_range=span), size)
-        return None if found.state == "missing" else found.value
+        if found.state == "value":
+            return found.value
+        # A proxy may answer 404 while its server is away, which must not pass for damage.
+        if found.state != "missing" or name in Bucket.list(self, name):
+            raise Passing("the server has the object, but did not send it")
+        return None
 
     def read(self, name: str, most: int) -> bytes | None:
         # TensorStore tells no sizes, and takes a range that reaches past the end for an error.
@@ -95,7 +99,10 @@ class Bucket:
         return bool(self._request(lambda s: _copier.submit(send, s).result(), size).generation)
 
     def list(self, prefix: str) -> list[str]:
-        span = tensorstore.KvStore.KeyRange(prefix, prefix[:-1] + chr(ord(prefix[-1]) + 1))
+        return self._between(prefix, _after(prefix))
+
+    def _between(self, first: str, end: str) -> Names:
+        span = tensorstore.KvStore.KeyRange(first, end)
         keys = self._request(lambda store: store.list(span), 16 << 20)
         # Some tools mark a folder with an empty object.
         return [key.decode(errors="replace") for key in keys if not key.endswith(b"/")]
@@ -145,6 +152,7 @@ class GoogleCloudStorage(Bucket):
         context = {"gcs_request_retries": _NO_RETRIES}
         super().__init__({"driver": "gcs", "bucket": bucket, "path": path, "context": context})
         self._created: dict[str, float] = {}  # the names written in the last second, and when
+        self._witness = ""  # the first name that we made, unless we have deleted it
 
     def create(self, name: str, chunks: Sequence[Chunk], durable: bool) -> bool:
         made = super().create(name, chunks, durable)
@@ -153,20 +161,44 @@ class GoogleCloudStorage(Bucket):
             if when < now - 1:
                 self._created.pop(old, None)
         self._created[name] = now
+        self._witness = self._witness or name
         return made
 
     def delete(self, name: str) -> None:
         # Google allows one write a second to a name.
         time.sleep(max(self._created.get(name, -1) + 1 - time.monotonic(), 0))
         super().delete(name)
+        if name == self._witness:
+            self._witness = ""
 
     def list(self, prefix: str) -> list[str]:
         names = super().list(prefix)
         if len(names) % _PAGE:
             return names
-        # TensorStore takes a refused page for an empty last one. A refused read raises.
-        self.read(f"{prefix}.", 1)
-        return max(names, super().list(prefix), key=len)
+        # TensorStore takes a refused page for an empty last one.
+        if names or not (witness := self._witness):
+            self.read(f"{prefix}.", 1)  # A refused read does raise.
+            return max(names, super().list(prefix), key=len)
+        # A listing that reaches as far as a name of ours can't be empty.
+        wider = self._between(min(prefix, witness), max(_after(prefix), _after(witness)))
+        if not wider:
+            raise Lasting("the listing was refused, or the run directory has been removed")
+        return [name for name in wider if name.startswith(prefix)]
+
+
+def _after(prefix: str) -> str:
+    """The first name that sorts after all that begin with `prefix`."""
+    return prefix[:-1] + chr(ord(prefix[-1]) + 1)
+
+
+def _await(future: Any, seconds: float) -> Any:
+    """Waits outside TensorStore: a thread that leaves it as Python exits aborts the process."""
+    done = threading.Event()
+    future.add_done_callback(lambda _: done.set())
+    if not done.wait(seconds):
+        future.cancel()
+        raise Passing(f"no answer in {seconds:.0f} s")
+    return future.result()
 
 
 def _aws_profile() -> dict[str, str]:
@@ -188,6 +220,8 @@ def _sorted(error: ValueError) -> Exception:
     if status == 416 or (not status and text.startswith("OUT_OF_RANGE")):
         return _TooShort()
     cause = _cause(error) + (f" (HTTP {status})" if status else "")
+    if status == 404 and "bucket" not in cause.lower():  # A proxy's, not the server's.
+        return Passing(cause)
     if status:
         refused = status == 507 or status == 501 or (status < 500 and status not in (408, 409, 429))
         return (Lasting if refused and not _PASSING_CLIENT_ERRORS.search(text) else Passing)(cause)

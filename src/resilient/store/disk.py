@@ -116,7 +116,7 @@ class Disk:
             return []
         chosen = [entry for entry in entries if entry.name.startswith(start)]
         # A checkpoint may be a link, but nothing in it may lead outside.
-        return [*_names(chosen, folder + slash, follow_links=True)]
+        return [*_names(chosen, folder + slash, follow_links=not slash)]
 
     @_sorting_errors()
     def delete(self, name: str) -> None:

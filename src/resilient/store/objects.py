@@ -23,7 +23,7 @@ PATIENCE_SECONDS = 30.0  # for a call, with its retries, unless the caller sets 
 _SLOWEST_BYTES_PER_SECOND = 2e6  # A large call gets more time.
 # A call is in trouble when it has been failing, or has had no answer, for this long.
 _FAILING_SECONDS, _SILENT_SECONDS = 1.0, 5.0
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 1.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
 _TICK = 0.1
 _SMALL = 1 << 20
 
@@ -36,6 +36,11 @@ def locate(directory: str | os.PathLike[str]) -> str:
     # pathlib folds "s3://" into "s3:/".
     if not (url := re.fullmatch(r"([A-Za-z][A-Za-z0-9+.-]*)://?([^/]*)(.*)", text, re.S)):
         path = os.path.expanduser(text)
+        if {"s3:", "gs:"} & set(path.split("/")):
+            raise ConfigError(
+                f"{path} is a local folder, but looks like a URL that went through abspath() or "
+                "resolve(). Give the URL as it is."
+            )
         try:
             return threads.start(lambda: os.path.realpath(path)).result(_SILENT_SECONDS)
         except TimeoutError:  # The mount hangs, which the first real call will report.
@@ -73,20 +78,30 @@ class _Trouble:
 
     def __init__(self) -> None:
         self.calls: set[object] = set()
-        self.last = -math.inf  # when a call was last seen to be
+        self._past_seconds = 0.0
+        self._since = -math.inf  # the start of the present trouble, or the end of the last
         self._warned = False
         self._lock = threading.Lock()
 
-    def began(self, call: object, location: str, cause: str) -> None:
+    @property
+    def seconds(self) -> float:
         with self._lock:
+            return self._past_seconds + (time.monotonic() - self._since if self.calls else 0)
+
+    def began(self, call: object, since: float, location: str, cause: str) -> None:
+        with self._lock:
+            if not self.calls:
+                self._since = max(self._since, since)
             self.calls.add(call)
-            self.last = time.monotonic()
             if not self._warned:
                 log.warning("The storage of %s is not working (%s). Trying again.", location, cause)
             self._warned = True
 
     def ended(self, call: object, location: str, *, worked: bool) -> None:
         with self._lock:
+            if self.calls == {call}:
+                self._past_seconds += time.monotonic() - self._since
+                self._since = time.monotonic()
             self.calls.discard(call)
             if self._warned and worked and not self.calls:
                 log.warning("The storage of %s works again.", location)
@@ -124,8 +139,9 @@ class Objects:
     def in_trouble(self) -> bool:
         return bool(self._trouble.calls)
 
-    def had_trouble_since(self, moment: float) -> bool:
-        return self._trouble.last > moment
+    @property
+    def seconds_in_trouble(self) -> float:
+        return self._trouble.seconds
 
     def read(self, name: str, most: int = _SMALL) -> bytes | None:
         """The object, or its last `most` bytes. None if there is none."""
@@ -176,7 +192,7 @@ class Objects:
             if age - extra > self.patience():
                 raise OutageError(f"{what} in {age:.0f} s: {cause}")
             if age - extra > trouble_after:
-                self._trouble.began(call, self.location, cause)
+                self._trouble.began(call, began, self.location, cause)
 
         cause = "no answer"
         try:
@@ -194,6 +210,6 @@ class Objects:
                 if pause > _FIRST_PAUSE:  # One failure says little, however late it came.
                     overdue(cause, _FAILING_SECONDS)
                 time.sleep(pause)
-                pause = min(2 * pause, _LONGEST_PAUSE, max(self.patience() / 4, 2 * _FIRST_PAUSE))
+                pause = min(2 * pause, _LONGEST_PAUSE)
         finally:
             self._trouble.ended(call, self.location, worked=worked)

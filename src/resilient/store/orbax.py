@@ -18,6 +18,8 @@ from resilient.store import layout, ocdbt
 from resilient.store.arrays import OBJECT, Array, leaves
 from resilient.store.manifest import Entry, Piece
 
+# Orbax takes a folder with this file for a whole checkpoint.
+FINISHED = {COMMIT_SUCCESS_FILE: b"manifest.json commits this checkpoint.\n"}
 _MOST_LEAVES = 10_000  # An object with more is shown as its MessagePack.
 _NAMED_DTYPES = {"bfloat16", "float8_e4m3fn", "float8_e5m2", "int4", "int2"}
 
@@ -32,7 +34,6 @@ def files(entries: Iterable[Entry], objects: Mapping[str, Array]) -> dict[str, b
             tree.add_array(entry)
     found = ocdbt.index(tree.values or {b".": b""})
     found["_METADATA"] = _metadata(tuple(tree.types.items()))
-    found[COMMIT_SUCCESS_FILE] = b"manifest.json commits this checkpoint.\n"
     if tree.strings:
         found["_strings.json"] = json.dumps(tree.strings).encode()
     return found
@@ -110,7 +111,7 @@ def _zarray(dtype: Any, shape: tuple[int, ...], chunk: tuple[int, ...]) -> bytes
         spelling = kind.name
     elif kind.kind in "biufc" and kind.isbuiltin != 2 and kind.char not in "gG":
         spelling = kind.str
-    else:  # Zarr has no such type, so the bits go as whole numbers.
+    else:  # Zarr has no such type, so the bits go as another of that size.
         spelling = f"<u{kind.itemsize}" if math.log2(kind.itemsize) in range(4) else "<c16"
     fields = {"zarr_format": 2, "dtype": spelling, "shape": shape, "chunks": chunk, "order": "C"}
     unused = dict.fromkeys(["compressor", "fill_value", "filters"])

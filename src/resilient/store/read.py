@@ -14,6 +14,7 @@ from resilient.store import manifest as manifests
 from resilient.store import run, threads
 from resilient.store.arrays import OBJECT, Array, Role, leaves
 from resilient.store.manifest import Entry, Manifest, Piece
+from resilient.store.objects import Objects
 from resilient.store.run import Checkpoint
 
 _LARGEST_GAP = 1 << 20  # Reading unwanted bytes up to this many is cheaper than another request.
@@ -32,7 +33,19 @@ def load(
         worker: Whose values to give for arrays that differ between workers.
     """
     objects = run.resolve(directory)
-    found = run.checkpoints(objects)
+    for _ in range(4):
+        found = run.checkpoints(objects)
+        try:
+            return _load(objects, found, step, worker)
+        except CheckpointError:
+            if set(found) <= set(run.checkpoints(objects)):  # or a live run pruned as we read
+                raise
+    return _load(objects, run.checkpoints(objects), step, worker)
+
+
+def _load(
+    objects: Objects, found: list[Checkpoint], step: int | None, worker: int
+) -> dict[str, np.ndarray]:
     problems = []
     for checkpoint in found:
         if step not in (None, checkpoint.step):

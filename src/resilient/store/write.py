@@ -80,17 +80,20 @@ class Draft:
         }
         held |= read.fetch(self.folder, [entry for entry in objects if entry.name not in held])
         self._index = orbax().files(shown, held)
-        threads.each(lambda file: self._create(file, self._index[file]), self._index)
+        self._create_all(self._index)
 
     def commit(self, manifest: Manifest) -> Checkpoint:
         """Creates the manifest, once every other file is durable."""
+        self._index |= orbax().FINISHED
         manifest = dataclasses.replace(
             manifest,
             files=manifest.files | {file: len(content) for file, content in self._index.items()},
             index={file: manifests.checksum(content) for file, content in self._index.items()},
         )
         hooks.observer.reached("commit", manifest.step)
-        if not self._attempt.is_current():
+        current = threads.start(self._attempt.is_current)
+        self._create_all(orbax().FINISHED)
+        if not current.result():
             self.discard()
             raise CheckpointError(
                 f"A newer attempt has taken over {self._objects}, or it was moved or removed, so "
@@ -103,13 +106,19 @@ class Draft:
     def discard(self) -> None:
         """Deletes the draft, and nothing of anyone else's. No worker may still be writing."""
         folder, objects = self.folder, self._objects
-        data = [name for name in objects.list(folder.key("")) if f"/d/{self.token}-" in name]
-        if objects.read(folder.key(DRAFT)) != self._mark():  # A newer attempt has the folder.
-            objects.delete(*data)
-            return
-        objects.delete(*map(folder.key, self._begun & {manifests.FILE}))
-        objects.delete(*data, *map(folder.key, self._begun & self._index.keys()))
-        objects.delete(folder.key(DRAFT))
+        names, mark = objects.list(folder.key("")), objects.read(folder.key(DRAFT))
+        data = [name for name in names if f"/d/{self.token}-" in name]
+        ours = mark == self._mark()
+        # With no mark and no manifest, a newer attempt has emptied the folder but doesn't use it.
+        if ours or not (mark or folder.key(manifests.FILE) in names):
+            objects.delete(*map(folder.key, self._begun & {manifests.FILE}))
+            data += map(folder.key, self._begun & self._index.keys())
+        objects.delete(*data)
+        if ours:
+            objects.delete(folder.key(DRAFT))
+
+    def _create_all(self, files: Mapping[str, bytes]) -> None:
+        threads.each(lambda file: self._create(file, files[file]), files)
 
     def _create(self, file: str, *chunks: Chunk) -> None:
         self._begun.add(file)
