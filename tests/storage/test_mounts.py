@@ -17,7 +17,9 @@ from resilient.testing import Fault
 
 pytestmark = pytest.mark.storage
 
-FAULTS = [Fault(1, 3), Fault(0, 6, signal=signal.SIGKILL), Fault(1, 9, signal=signal.SIGKILL)]
+# The notice stops at step 4 or 5. A survivor may be one step behind the kill, and has something
+# to rescue only if that is past the last save.
+FAULTS = [Fault(1, 3), Fault(0, 7, signal=signal.SIGKILL), Fault(1, 10, signal=signal.SIGKILL)]
 CODES = [143, 143], [-9, 143], [143, -9], [0, 0]
 
 
