@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 READY = $(VENV)/installed
+IN_PAIRS = --numprocesses 2 --dist worksteal
 IMAGE ?= resilient-mnist
 SQSH ?= mnist.sqsh
 TENSORFLOW ?= tensorflow
@@ -25,10 +26,11 @@ demo: $(READY)
 	$(BIN)/resilient drill --workers 2 --faults term --count 3 --keep runs examples/mnist/train.py
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not long and not clusters and not storage"
+	$(BIN)/pytest $(IN_PAIRS) -m "not (long or alone or clusters or storage)"
 
 test-long: $(READY)
-	$(BIN)/pytest -m long
+	$(BIN)/pytest $(IN_PAIRS) -m long
+	$(BIN)/pytest -m alone
 
 test-storage: $(READY)
 	tests/storage/install.sh mounts

@@ -103,7 +103,7 @@ def test_a_loop_starts_from_tensorflows_checkpoint_and_then_resumes_from_its_own
     assert results(run) == reference(**same)
 
 
-@pytest.mark.long
+@pytest.mark.alone
 def test_trains_on_through_the_grace_period():
     run = train([Fault(1, 3)], grace=8, pause=0.05, steps=10_000, restart=False)
     assert_codes(run, [42, 42])
@@ -117,7 +117,7 @@ def test_a_notice_in_the_last_call_lets_the_run_finish():
     assert results(run) == reference()
 
 
-@pytest.mark.long
+@pytest.mark.alone
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_slow_worker_is_no_failure_even_with_a_notice_after_the_last_call(rank):
     run = train(slow=[[rank, 3], [rank, 8]], sigterm=[rank, 8])

@@ -78,7 +78,7 @@ def test_an_earlier_deadline_shortens_the_countdown(script):
     )
 
 
-@pytest.mark.long
+@pytest.mark.alone
 def test_fifteen_seconds_of_grace_with_a_gibibyte_of_state(undisturbed):
     begun = {}
     switches = '{"ballast": 1024, "pause": 0.05, "steps": 400, "grace_period": 15}'

@@ -251,6 +251,7 @@ def test_a_failed_save_reaches_every_worker(script):
     assert resilient.load("run")["value"][0] == 2
 
 
+@pytest.mark.long
 def test_timed_saves_overlap_neither_each_other_nor_a_notice(toy, undisturbed):
     faults = [Fault(1, phase="write", attempt=1), Fault(0, 5)]
     run = toy(2, faults, steps=60, pause=0.01, save_every_seconds=0.01)

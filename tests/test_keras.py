@@ -49,11 +49,11 @@ def test_every_stopping_point():
     "switches",
     [
         {"data": "numpy", "place": 0},
-        {"data": "unknown length", "place": 9},
+        pytest.param({"data": "unknown length", "place": 9}, marks=pytest.mark.long),
         {"data": "endless", "compile": {"steps_per_execution": 2}, "stops": [2, 5]},
         {"data": "indexed", "verbose": 1},
         {"data": "streamed"},
-        {"data": "numpy", "legacy": True},
+        pytest.param({"data": "numpy", "legacy": True}, marks=pytest.mark.long),
         {"data": "indexed", "legacy": True},
     ],
     ids=str,
@@ -76,7 +76,13 @@ def test_more_epochs_go_on_and_a_finished_fit_does_nothing():
 
 
 @pytest.mark.parametrize(
-    "switches", [{"data": "numpy"}, {"data": "streamed"}, {"legacy": True}], ids=str
+    "switches",
+    [
+        {"data": "numpy"},
+        pytest.param({"data": "streamed"}, marks=pytest.mark.long),
+        pytest.param({"legacy": True}, marks=pytest.mark.long),
+    ],
+    ids=str,
 )
 def test_two_workers(toy, switches):
     assert_codes(toy(script=FIT, folder="calm", **switches), [0, 0])

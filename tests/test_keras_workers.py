@@ -62,7 +62,8 @@ def test_two_workers_match_one_in_rarer_cases(rarer, case):
     assert_matches(*rarer[:2], case)
 
 
-@pytest.mark.parametrize("workers", [pytest.param(1, marks=pytest.mark.long), 3])
+@pytest.mark.long
+@pytest.mark.parametrize("workers", [1, 3])
 def test_other_counts_match(usual, tmp_path, workers):
     assert_matches(usual[0], run_cases(tmp_path, workers, ["arrays"])[0], "arrays")
 

@@ -119,6 +119,7 @@ def test_restarts_a_preempted_worker_and_forwards_its_own_sigterm(launch, undist
     assert testing.differences("run", undisturbed(steps=events("exit")[-1]["step"])) == []
 
 
+@pytest.mark.long
 def test_ctrl_c_saves_at_once_despite_a_grace_period(launch):
     launcher = launch(TOY, '{"steps": 100000, "grace_period": 3600}')
     wait_until(lambda: events("train"))

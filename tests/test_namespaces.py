@@ -22,7 +22,7 @@ from helpers import (
 import resilient
 from resilient import testing
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.alone
 
 
 def inside_namespaces(test):

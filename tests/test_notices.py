@@ -176,7 +176,7 @@ def test_signals_and_a_file_stop_real_workers_once_each(script):
     assert Path("stop").exists()
 
 
-@pytest.mark.long
+@pytest.mark.alone
 def test_a_time_limit_stops_in_time_and_excuses_no_error(script):
     path = script("""
         from resilient.store import journal, run

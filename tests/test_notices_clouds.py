@@ -235,7 +235,7 @@ def test_azure_heeds_the_earliest_event_that_stops_this_vm(serve):
     assert source.ask() is None
 
 
-@pytest.mark.long
+@pytest.mark.alone
 def test_a_spot_notice_stops_real_workers_at_its_own_deadline(serve):
     fake = serve(Ec2)
     run = testing.run(

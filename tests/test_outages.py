@@ -300,7 +300,7 @@ PAUSED = """
 """
 
 
-@pytest.mark.parametrize("host", ["same", pytest.param("other", marks=pytest.mark.long)])
+@pytest.mark.parametrize("host", ["same", pytest.param("other", marks=pytest.mark.alone)])
 def test_a_pause_of_one_jobs_storage_lets_no_second_job_in(script, monkeypatch, host):
     first = []
     job = threading.Thread(target=lambda: first.append(testing.run(script(PAUSED), workers=1)))

@@ -10,7 +10,7 @@ from resilient import testing
 from resilient.testing import Fault
 
 
-@pytest.mark.parametrize("workers", [1, 2, 3])
+@pytest.mark.parametrize("workers", [1, 2, pytest.param(3, marks=pytest.mark.long)])
 def test_sigterm_to_the_leader_another_all_and_twice(toy, undisturbed, workers):
     last = workers - 1
     faults = [
@@ -26,6 +26,7 @@ def test_sigterm_to_the_leader_another_all_and_twice(toy, undisturbed, workers):
     assert all("finally ran" in text for attempt in run.attempts for text in attempt.output)
 
 
+@pytest.mark.long
 def test_cold_starts(toy, undisturbed):
     run = toy(2, [Fault(1, 4)], cold=True)
     assert_codes(run, [143, 143], [0, 0])

@@ -39,6 +39,7 @@ def test_sigkill_to_another_worker_and_to_the_leader(toy, undisturbed):
     assert "finally ran" in run.attempts[0].output[0]
 
 
+@pytest.mark.long
 def test_two_of_four_at_once_and_then_all(toy, undisturbed):
     run = toy(4, [kill(0, 4, targets=[0, 2]), kill(0, 8, targets=range(4))], **FORCED)
     assert_codes(run, [-9, 143, -9, 143], [-9] * 4, [0] * 4)
@@ -69,7 +70,7 @@ def test_a_survivor_takes_over_from_a_writer_that_dies(script):
     assert resilient.load("run")["total"] == 27
 
 
-@pytest.mark.long
+@pytest.mark.alone
 @pytest.mark.parametrize("worker", [0, 1])
 def test_sigstop(toy, undisturbed, worker):
     run = toy(2, [Fault(worker, 6, signal=STOP)], **FORCED)
@@ -107,7 +108,7 @@ def test_sigkill_before_the_loop_is_no_error(toy, undisturbed):
     assert_same(run, undisturbed())
 
 
-@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("workers", [pytest.param(1, marks=pytest.mark.long), 2])
 def test_a_hung_step(toy, undisturbed, workers):
     run = toy(workers, [Fault(workers - 1, 6, signal=None)], stall_timeout=5, **FORCED)
     assert_codes(run, [143] * workers, [0] * workers)
@@ -199,7 +200,7 @@ def test_survivors_keep_their_own_values_and_a_lost_workers_are_named(toy):
         assert "walkers of worker 2, from its step 1" in output
 
 
-@pytest.mark.long
+@pytest.mark.alone
 def test_the_default_refreshes_the_held_copy_within_its_budget(toy, undisturbed):
     run = toy(2, [kill(1, 250)], steps=260, pause=0.01)
     assert_same(run, undisturbed(steps=260))
@@ -219,7 +220,7 @@ def test_the_hold_interval():
     assert [hold_interval(0.001, 0, 0.01, current) for current in (8, 16, 32)] == [16] * 3
 
 
-@pytest.mark.parametrize("data", ["dataset", "streamed"])
+@pytest.mark.parametrize("data", ["dataset", pytest.param("streamed", marks=pytest.mark.long)])
 def test_keras(toy, data):
     fit = {"script": SCRIPTS / "fit.py", "data": data}
     toy(folder="calm", **fit)

@@ -173,7 +173,7 @@ SPLIT = """
 """
 
 
-@pytest.mark.parametrize("length", [1 << 21, pytest.param(1 << 29, marks=pytest.mark.long)])
+@pytest.mark.parametrize("length", [1 << 21, pytest.param(1 << 29, marks=pytest.mark.alone)])
 def test_large_arrays_that_differ_are_found_and_a_single_one_is_split(script, length):
     assert_codes(testing.run(script(SPLIT), [length]), [0, 0])
     assert resilient.load("run", worker=1)["own"][-1] == 1
