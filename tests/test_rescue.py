@@ -114,8 +114,12 @@ def test_a_hung_step(toy, undisturbed, workers):
     assert_codes(run, [143] * workers, [0] * workers)
     assert_same(run, undisturbed(workers))
     assert rescues() == [6]
-    for output in run.attempts[0].output:
-        assert "Thread MainThread" in output and "toy.py" in output and "resilient-rounds" in output
+    # The stacks show where each worker was stuck, and not how it got out.
+    places = ["train_step(next(data))"] * (workers - 1) + ["engine.begin_step("]
+    for output, place in zip(run.attempts[0].output, places, strict=True):
+        assert "Thread resilient-rounds" in output, output
+        stack = output.partition("Thread MainThread")[2].partition("\n\n")[0]
+        assert "toy.py" in stack and place in stack and "__exit__" not in stack, output
 
 
 def test_a_deadline_nears_in_a_stuck_step(toy, undisturbed):

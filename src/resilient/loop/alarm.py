@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 
 from resilient.errors import PeerLostError, ResilientError, StalledError
 from resilient.loop.group import Abandoned, Group
+from resilient.loop.stacks import Stacks
 
 _HEALTH_INTERVAL = 0.5
 _HEALTH_TIMEOUT = 8.0  # just inside TensorFlow's own limit on heartbeats
 _MESSAGE_SECONDS = 1.0  # A write to a frozen leader never returns.
 _FAREWELL_SECONDS = 5.0
+_STACKS_SECONDS = 1.0  # for the news of a hung step to reach every worker
 _LONGEST_MESSAGE = 8000
 
 
@@ -33,6 +35,7 @@ class Alarm:
         seconds for which to wait for the training thread."""
         self.failure: Failure | None = None
         self.cause: BaseException | None = None
+        self.stacks: Stacks | None = None  # from the moment of learning that a step hangs
         self.ended = group.abandoned  # set by a failure, or when the group disbands
         self._group = group
         self._settle = settle
@@ -81,6 +84,7 @@ class Alarm:
             if failure.restart and self._leaving:  # All is saved, and peers are free to go.
                 self.ended.set()
                 return
+            self.stacks = Stacks() if failure.stalled else None
             self.failure, self.cause = failure, cause
             self.ended.set()
         threading.Thread(target=self._wind_down, name="resilient-wind-down", daemon=True).start()
@@ -102,6 +106,9 @@ class Alarm:
     def _wind_down(self) -> None:
         _briefly(self._publish, _MESSAGE_SECONDS / 2)
         assert self.failure
+        if self.failure.stalled:
+            # An abort also frees the peers' training threads, whose stacks then show nothing.
+            time.sleep(_STACKS_SECONDS)
         code, patience = 1, 1.0
         try:
             self._group.service.abort_collectives(self.failure.message)

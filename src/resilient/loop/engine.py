@@ -23,7 +23,7 @@ from resilient.loop.coordinator import Coordinator
 from resilient.loop.diagnosis import diagnose, is_departure
 from resilient.loop.group import WAIT_SECONDS, Abandoned, Group, LocalService, Service
 from resilient.loop.options import Options
-from resilient.loop.watchdog import Watchdog, all_stacks
+from resilient.loop.watchdog import Watchdog
 from resilient.notices import signals, sources
 from resilient.protocol.agreement import Task
 from resilient.protocol.countdown import Countdown
@@ -295,7 +295,7 @@ class Engine:
         """Runs on a background thread, once, after a failure."""
         code = self.options.exit_code if failure.restart else 1
         if failure.stalled:
-            log.warning("The stacks of this worker's threads:%s", all_stacks())
+            log.warning("The stacks of this worker's threads:%s", self.alarm.stacks)
         if failure.restart:
             log.warning("Training can't go on: %s.", failure.message)
             try:

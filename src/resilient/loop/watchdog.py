@@ -4,10 +4,7 @@ import contextlib
 import math
 import os
 import resource
-import sys
-import threading
 import time
-import traceback
 from collections import deque
 
 from resilient.errors import ConfigError, PeerLostError, StalledError
@@ -80,11 +77,3 @@ class Watchdog:
 def _children_reaped() -> int:
     """A number that grows whenever a subprocess is reaped."""
     return resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt
-
-
-def all_stacks() -> str:
-    names = {thread.ident: thread.name for thread in threading.enumerate()}
-    return "".join(
-        f"\nThread {names.get(ident, ident)}:\n{''.join(traceback.format_stack(frame))}"
-        for ident, frame in sys._current_frames().items()
-    )
