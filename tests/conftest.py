@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import textwrap
@@ -15,6 +16,13 @@ os.environ["RESILIENT_CLOUD"] = "none"
 def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("TF_CONFIG", raising=False)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def no_old_iterators():
+    """Freeing a `tf.data` iterator can stop all threads, for longer the older it is."""
+    yield
+    gc.collect()
 
 
 @pytest.fixture

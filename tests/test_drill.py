@@ -59,6 +59,21 @@ def test_a_counter_outside_state(drill, script):
     assert "randomness" not in output
 
 
+def test_what_an_iterator_has_read_ahead_is_not_compared(drill, script):
+    path = script("""
+        dataset = tf.data.Dataset.range(100)
+        if Path("drilled").exists():  # Only the interrupted run reads this far ahead.
+            dataset = dataset.prefetch(5)
+        Path("drilled").touch()
+        data, total = iter(dataset.take(50)), tf.Variable(0, dtype=tf.int64)
+        with resilient.Loop("mine", {"data": data, "total": total}) as loop:
+            for _ in loop.steps(12):
+                total.assign_add(next(data))
+    """)
+    code, output = drill(*ONE, path)
+    assert code == 0 and "restarts: 1" in output
+
+
 def test_a_tolerance(drill, script):
     path = looping(script, "1 + count * 1e-5")
     assert [drill(*ONE, f"--tolerance={t}", path)[0] for t in (1e-3, 1e-7)] == [0, 1]

@@ -18,15 +18,17 @@ class Tracer:
 
     def note(self, loop: int, snapshot: Any, strays: Callable[[Any], Any], *, last: bool) -> bool:
         """Tells whether the drill has gone far enough."""
-        arrays = snapshot.arrays | snapshot.common
+        # The script must be the first to import NumPy.
+        from resilient.runtime.read_ahead import without_read_ahead
+        from resilient.store.arrays import pack
+
+        arrays = {n: without_read_ahead(a) for n, a in (snapshot.arrays | snapshot.common).items()}
         prints = {name: array.checksum for name, array in arrays.items()}
         with open(self._folder / f"trace-{self._rank}", "a") as file:
             # On a line of its own even after a kill has torn the one before.
             file.write("\n" + json.dumps([loop, snapshot.step, prints]))
         capped = self._cap is not None and snapshot.step >= self._cap
         if last or capped:
-            from resilient.store.arrays import pack  # The script must be the first to import NumPy.
-
             values = {name: array.value() for name, array in arrays.items()}
             values |= {name + STRAY: value for name, value in strays(snapshot).items()}
             draft = self._folder / f"draft-{self._rank}-{time.monotonic_ns()}"

@@ -8,6 +8,7 @@ from typing import Any
 
 from resilient.errors import CheckpointError
 from resilient.log import listing
+from resilient.runtime.read_ahead import without_read_ahead
 from resilient.store import run as run_directory
 from resilient.store.arrays import Array
 from resilient.store.read import check_files, fetch
@@ -20,10 +21,14 @@ Key = tuple[str, int]
 def differences(first: str | os.PathLike[str], second: str | os.PathLike[str]) -> list[str]:
     """The names whose bits differ, on any worker, between two runs' newest checkpoints.
 
-    If the checkpoints are of different steps, the list starts with "step".
+    If the checkpoints are of different steps, the list starts with "step". The insides of
+    `tf.data` iterators aren't compared, as timing decides how far they have read ahead.
     """
     (step, arrays), (other_step, others) = final_state(first), final_state(second)
-    a, b = ({key: array.fingerprint for key, array in each.items()} for each in (arrays, others))
+    a, b = (
+        {key: without_read_ahead(array).fingerprint for key, array in each.items()}
+        for each in (arrays, others)
+    )
     names = sorted({name for (name, _), _ in a.items() ^ b.items()})
     return names if step == other_step else ["step", *names]
 
