@@ -72,6 +72,7 @@ def test_what_an_iterator_has_read_ahead_is_not_compared(drill, script):
     """)
     code, output = drill(*ONE, path)
     assert code == 0 and "restarts: 1" in output
+    assert "only by their effect:\n  data\n" in output and "all other state equal" in output
 
 
 def test_a_tolerance(drill, script):

@@ -9,6 +9,7 @@ import numpy as np
 
 from resilient.launch.tracing import STRAY
 from resilient.log import listing
+from resilient.runtime.read_ahead import LEFT_OUT
 from resilient.store.arrays import pack
 from resilient.testing._drill import Drill, Pass, schedule
 
@@ -54,10 +55,12 @@ def verdict(drill: Drill, kinds: Sequence[str], count: int, seed: int) -> tuple[
     if untested := calm.result._named.keys() - rough.resumed:
         paths = sorted(min(calm.result._named[loop]) for loop in untested)
         lines.append(f"Too short to interrupt, and so not tested:{listing(paths)}")
+    if iterators := _iterators(calm):
+        lines.append(f"These iterators were judged only by their effect:{listing(iterators)}")
     if rough.was_capped:
         lines.append(f"Nothing after step {drill.cap} was run.")
     how = f"within {drill.tolerance:g}" if drill.tolerance else "bit for bit"
-    what = "all other state" if excused else "all state"
+    what = "all other state" if excused or iterators else "all state"
     return [*lines, f"PASSED: the weights and {what} equal the undisturbed run's {how}."], True
 
 
@@ -81,6 +84,11 @@ def _not_numbers(run: Pass) -> list[str]:
     return sorted(
         {n for *_, values, weights in finals for n in weights if np.any(values[n] != values[n])}
     )
+
+
+def _iterators(run: Pass) -> list[str]:
+    items = (item for _, values, _ in run.finals().values() for item in values.items())
+    return sorted({name for name, value in items if isinstance(value, str) and value == LEFT_OUT})
 
 
 def _differing(first: Pass, second: Pass, tolerance: float) -> set[str]:
