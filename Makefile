@@ -10,7 +10,7 @@ TENSORFLOW ?= tensorflow
 # This machine may be a cloud's, and nothing here may ask its metadata server.
 export RESILIENT_CLOUD = none
 
-.PHONY: install demo test test-long test-storage test-clusters test-wheel soak bench check wheel image sqsh
+.PHONY: install demo test test-long test-storage test-clusters test-wheel simulate soak bench check wheel image sqsh
 
 install: $(READY)
 
@@ -39,6 +39,9 @@ test-storage: $(READY)
 test-clusters: $(READY)
 	PYTHON=$(PYTHON) tests/clusters/install.sh
 	tests/clusters/run.sh $(BIN)/python
+
+simulate: $(READY)
+	PYTHONPATH=tests $(BIN)/python -m simulator $(SIMULATE)
 
 # In a network namespace of its own, so that it can cut the network.
 soak: $(READY)

@@ -1,78 +1,38 @@
-"""A simulation: the real agreement, exchange and layout code, with threads for workers and a
-dictionary for the coordination service."""
+"""A notice to thousands of workers, each a production `Worker`, in the tests' simulator."""
 
-import threading
-from collections import Counter, defaultdict
+import sys
+from pathlib import Path
 
 import numpy as np
 
-from resilient.loop.group import Group
-from resilient.protocol.agreement import Agreement, Order, Report, Task, decide
+from resilient.protocol.messages import Order
+from resilient.protocol.settings import Settings
 from resilient.store import layout
 from resilient.store.arrays import Array
 from resilient.store.manifest import Manifest
 
-
-class Store:
-    def __init__(self):
-        self.values, self.calls, self.lock = {}, Counter(), threading.Lock()
-        self.events = defaultdict(threading.Event)
-
-
-class Service:
-    def __init__(self, store, rank, size):
-        self.store, self.rank, self.size = store, rank, size
-
-    def _event(self, key, call):
-        with self.store.lock:
-            self.store.calls[call] += 1
-            return self.store.events[key]
-
-    def put(self, key, value):
-        new = self.store.values.setdefault(key, value) is value
-        self._event(key, "put").set()
-        return new
-
-    def get(self, key, timeout):
-        self._event(key, "get").wait(600)  # A real read is repeated each 0.1 s that it waits.
-        return self.store.values[key]
-
-    def delete(self, prefix):
-        self._event(prefix, "delete")
+sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
+from simulator.scenario import Fault, Scenario
+from simulator.storage import scripted
+from simulator.world import World
 
 
-def _decide(reports):
-    order = decide([Report(passed, Task(task)) for passed, task in reports])
-    return order.target, order.task
+def interruption(size):
+    """The worst case: every worker gets a notice at once. Counts from then until all have ended."""
+    with scripted():
+        world = World(Scenario(workers=size, steps=9, settings=Settings(rescue=False)))
+        [group], before = world.groups, []
 
+        def strike():
+            before.extend([group.messages, len(group.log)])
+            for rank in range(size):
+                world.inject(Fault("notice", rank, 0))
 
-def agreement(size):
-    """The worst case: every worker gets a notice at once, each at a step of its own."""
-    store, outcomes = Store(), []
-
-    def work(group):
-        side = Agreement()
-        side.passed = group.rank % 8
-        side.want(Task.HEED_NOTICE)
-        while side.needs_round:
-            group.put(f"round/{side.round}/open")
-            group.await_idly(f"round/{side.round}/open")
-            report = side.report()
-            target, task = group.exchange("round", [report.passed, report.task], _decide)
-            side.accept(Order(target, Task(task)))
-        outcomes.append((side.round, side.orders[0].target))
-
-    groups = [Group(Service(store, rank, size)) for rank in range(size)]
-    for group in groups:
-        group._prefix = ""  # They stand for the same loop in different processes.
-    threads = [threading.Thread(target=work, args=[group]) for group in groups]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    [(rounds, _)] = set(outcomes)
-    assert len(outcomes) == size
-    return {"messages": store.calls.total(), "rounds": rounds}
+        world.at(2.5, None, strike)
+        world.run()
+    assert {process.code for process in group.processes} == {143}
+    rounds = sum(isinstance(message, Order) for message in group.log[before[1] :])
+    return {"messages": group.messages - before[0], "rounds": rounds}
 
 
 def manifest_bytes(size):
@@ -89,4 +49,4 @@ def manifest_bytes(size):
 
 
 def measure():
-    return {str(n): {**agreement(n), "manifest": manifest_bytes(n)} for n in (4, 64, 1024, 4096)}
+    return {str(n): {**interruption(n), "manifest": manifest_bytes(n)} for n in (4, 64, 1024, 4096)}

@@ -41,7 +41,9 @@ KINDS = {
     "SIGKILL in an agreement": 2,
     "SIGKILL in a save": 5,
     "SIGKILL in a rescue": 2,
+    "SIGKILL at the exit": 1,
     "SIGSTOP": 1,
+    "SIGSTOP at the exit": 1,
     "hung step": 1,
     "deadline in a stuck step": 1,
     "network cut": 1,
@@ -77,6 +79,10 @@ def schedule(kind, rng, workers, step):
             return [fault], {"save_every_steps": 2}
         case "SIGKILL in a rescue":
             return [kill, Fault(other, phase="rescue", signal=KILL, **soon)], {}
+        case "SIGKILL at the exit" | "SIGSTOP at the exit":
+            # The notice brings the exit forward, so that the run has room for more faults.
+            fault = Fault(one, phase="exit", signal=getattr(signal, kind.split()[0]))
+            return [Fault(other, step)] * (rng.random() < 0.8) + [fault], {}
         case "SIGSTOP":
             return [Fault(one, step, signal=signal.SIGSTOP, **soon)], {}
         case "hung step":

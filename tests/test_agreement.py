@@ -7,7 +7,8 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from resilient.protocol import agreement as protocol
-from resilient.protocol.agreement import Agreement, Order, Task
+from resilient.protocol.agreement import Agreement
+from resilient.protocol.messages import Order, Task
 
 
 class World:

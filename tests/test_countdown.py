@@ -47,7 +47,7 @@ def test_a_save_of_unknown_cost_is_waited_for():
 
 def test_a_save_under_way_raises_the_estimate():
     slow = countdown(30)
-    slow.began_save(0)
+    slow.saving_urgently(0)
     assert [slow.expires(now) for now in (11.9, 12)] == [False, True]
 
 

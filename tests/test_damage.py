@@ -25,10 +25,10 @@ from helpers import (
 import resilient
 from resilient import ResilientError, testing
 from resilient.errors import DamagedCheckpointError
-from resilient.store import attempt as attempts
+from resilient.protocol import limits
+from resilient.protocol.limits import Pace
 from resilient.store import manifest as manifests
 from resilient.store.attempt import Attempt
-from resilient.store.lease import Pace
 from resilient.store.run import resolve
 from resilient.testing import Fault
 
@@ -222,7 +222,7 @@ def test_a_second_job_is_refused_and_a_dead_one_blocks_nothing(holder, monkeypat
 
 
 def test_a_frozen_job_is_replaced_and_cannot_commit(holder, monkeypatch):
-    monkeypatch.setattr(attempts, "_PACE", Pace(beat=2, watch=0.1, silence=0.2))
+    monkeypatch.setattr(limits, "ATTEMPT_LEASE", Pace(beat=2, watch=0.1, silence=0.2))
     process = psutil.Process(holder.pid)
     process.suspend()
     wait_until(lambda: process.status() == psutil.STATUS_STOPPED)

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from datetime import timedelta
 from pathlib import Path
 
 import psutil
@@ -12,6 +13,8 @@ import pytest
 from helpers import TOY, events, wait_until
 
 from resilient import testing
+from resilient.notices import azure, ec2, file, sources, time_limit
+from resilient.protocol.events import Notice
 
 RUN = [sys.executable, "-m", "resilient", "run"]
 
@@ -66,6 +69,21 @@ def test_gives_up_after_three_restarts_without_progress(end):
     result = run(f"print('started')\n{end}", workers=1)
     assert (result.returncode, result.stdout.count("started")) == (1, 4)
     assert "Giving up" in result.stderr
+
+
+def test_a_segfault_leaves_a_stack_and_the_status_says_that_the_run_has_failed():
+    body = """
+import ctypes, tensorflow as tf, resilient
+with resilient.Loop("run", {"value": tf.Variable(0)}) as loop:
+    for step in loop.steps(9):
+        if step == 1:
+            ctypes.string_at(0)
+"""
+    result = run(body, workers=1)
+    assert result.returncode == 1 and "Giving up" in result.stderr
+    assert "Segmentation fault" in result.stderr and 'script.py", line 7' in result.stderr
+    status = subprocess.run([*RUN[:-1], "status", "--json", "run"], capture_output=True, text=True)
+    assert json.loads(status.stdout)["state"] == "failed"
 
 
 def test_several_workers_on_one_of_several_hosts():
@@ -132,6 +150,7 @@ STUBBORN = """
 import os, signal, subprocess, time
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 subprocess.Popen(["sleep", "600"])
+subprocess.Popen(["sleep", "600"], start_new_session=True)
 print("ready")
 time.sleep(600)
 """
@@ -143,7 +162,7 @@ def test_a_second_ctrl_c_or_a_killed_launcher_leaves_no_orphans(launch, signals)
     launcher = launch("script.py")
     wait_until(lambda: Path("output").read_text().count("ready") == 2)
     family = psutil.Process(launcher.pid).children(recursive=True)
-    assert len(family) >= 4
+    assert len(family) >= 6
     os.kill(launcher.pid, signals[0])
     if signals[1:]:
         wait_until(lambda: "again to abort" in Path("output").read_text())
@@ -172,7 +191,8 @@ from resilient import hooks
 with open("attempts", "a") as file:
     file.write("x")
 if os.path.getsize("attempts") < 7:
-    hooks.observer.recorded({"event": "notice", "source": sys.argv[1], "worker": int(sys.argv[2])})
+    notice = {"event": "notice", "source": "any name", "signal": 0, "worker": int(sys.argv[2])}
+    hooks.observer.recorded(notice | {"recurs": sys.argv[1]})
     sys.exit(143)
 """
 
@@ -180,14 +200,15 @@ if os.path.getsize("attempts") < 7:
 @pytest.mark.parametrize(
     "source, worker, code, attempts",
     [
-        ("the time limit", 1, 143, 1),
-        ("EC2 spot interruption", 0, 143, 1),
-        ("my_function", 0, 143, 1),
-        ("SIGTERM", 0, 143, 4),
-        ("Azure Scheduled Events", 1, 0, 7),
+        (time_limit.source(timedelta(hours=1)), 1, 143, 1),
+        (*ec2.sources({"AWS_EC2_METADATA_SERVICE_ENDPOINT": "127.0.0.1:9"}), 0, 143, 1),
+        (*sources.to_poll([bool], {"RESILIENT_CLOUD": "none"}), 0, 143, 1),
+        (Notice("SIGTERM", None, 0), 0, 143, 4),
+        (file.source("time limit"), 0, 143, 4),
+        (*azure.sources({"RESILIENT_AZURE_ENDPOINT": "127.0.0.1:9"}), 1, 0, 7),
     ],
 )
 def test_notices_never_end_in_the_code_of_a_bug(source, worker, code, attempts):
     """Worker 1 stands for another host's."""
-    result = run(NOTICED, source, str(worker), workers=1)
+    result = run(NOTICED, source.recurs, str(worker), workers=1)
     assert (result.returncode, Path("attempts").stat().st_size) == (code, attempts)

@@ -14,8 +14,8 @@ from helpers import assert_codes, events
 
 import resilient
 from resilient import testing
+from resilient.engine.options import Options
 from resilient.errors import ConfigError
-from resilient.loop.options import Options
 from resilient.notices import polling, process, signals, slurm, sources
 from resilient.testing import Fault
 

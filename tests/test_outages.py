@@ -17,12 +17,11 @@ from helpers import assert_codes, checkpoints, count_to, events, folders, wait_u
 
 import resilient
 from resilient import Loop, Preempted, ResilientError, hooks, testing
-from resilient.loop.history import History
+from resilient.protocol import limits
 from resilient.protocol.countdown import Countdown
-from resilient.store import attempt as attempts
-from resilient.store import lease, objects, run
+from resilient.protocol.limits import Pace
+from resilient.store import lease, run, story
 from resilient.store.attempt import Attempt
-from resilient.store.lease import Pace
 from resilient.store.process import Process
 from resilient.testing import Fault
 
@@ -94,8 +93,8 @@ def test_every_kind_of_file_call_fails_now_and_then(storage, call, capsys):
 def test_training_goes_on_in_an_outage_and_saves_after_it(
     storage, hangs, stall_timeout, monkeypatch, capsys
 ):
-    monkeypatch.setattr(objects, "_SILENT_SECONDS", 0.2)
-    monkeypatch.setattr(objects, "_FAILING_SECONDS", 0.2)
+    monkeypatch.setattr(limits, "SILENT", 0.2)
+    monkeypatch.setattr(limits, "FAILING", 0.2)
     value, back, said = tf.Variable(0), threading.Event(), ""
     options = {
         "save_every_steps": 10**6 if stall_timeout < 1 else 2,
@@ -138,11 +137,11 @@ def test_a_run_that_must_stop_in_an_outage_asks_for_a_restart(storage, hangs, op
 
 def test_an_outage_is_not_taken_for_the_cost_of_a_save():
     save = {"event": "save", "attempt": 1, "time": 0, "step": 7, "seconds": 15.5, "outage": 15}
-    assert History.of([save]).save_seconds == 0.5
+    assert story.history(story.attempts([save])).save_seconds == 0.5
     countdown = Countdown()
     countdown.measured_step(1)
     countdown.measured_save(0.5)
-    countdown.began_save(0)
+    countdown.saving_urgently(0)
     countdown.notice(60, 15)
     assert not countdown.must_rescue(60.1, in_step_for=0.1, workers=2)
 
@@ -160,7 +159,7 @@ def test_a_rescue_that_fills_the_disk_leaves_no_draft(storage):
 
 
 def test_a_file_that_was_made_though_its_call_failed_is_no_other_job(storage, monkeypatch):
-    monkeypatch.setattr(attempts, "_PACE", Pace(beat=2, watch=0.1, silence=0.2))
+    monkeypatch.setattr(limits, "ATTEMPT_LEASE", Pace(beat=2, watch=0.1, silence=0.2))
     Path("run/.attempts/1").mkdir(parents=True)
 
     def made_but_failed(call, name):
@@ -340,7 +339,7 @@ def test_the_wait_for_a_job_that_died_on_another_host(monkeypatch, age, least, m
 
 
 def test_a_copy_of_a_live_run_is_not_live(monkeypatch):
-    monkeypatch.setattr(attempts, "_PACE", Pace(beat=2, watch=0.1, silence=0.2))
+    monkeypatch.setattr(limits, "ATTEMPT_LEASE", Pace(beat=2, watch=0.1, silence=0.2))
     live = Attempt.begin(run.resolve("run"))
     shutil.copytree("run", "copy")
     assert count_to(1, "copy") == 0

@@ -31,7 +31,7 @@ def approximate(step):
 
 
 def test_sigkill_to_another_worker_and_to_the_leader(toy, undisturbed):
-    run = toy(2, [kill(1, 4), kill(0, 8)], **FORCED)
+    run = toy(2, [kill(1, 4), kill(0, 8)], held=[3, 4, 7, 8])
     assert_codes(run, [143, -9], [-9, 143], [0, 0])
     assert_same(run, undisturbed())
     first, second = rescues()
@@ -73,7 +73,7 @@ def test_a_survivor_takes_over_from_a_writer_that_dies(script):
 @pytest.mark.alone
 @pytest.mark.parametrize("worker", [0, 1])
 def test_sigstop(toy, undisturbed, worker):
-    run = toy(2, [Fault(worker, 6, signal=STOP)], **FORCED)
+    run = toy(2, [Fault(worker, 6, signal=STOP)], held=[5, 6])
     assert run.attempts[0].exit_codes[1 - worker] == 143
     assert_same(run, undisturbed())
     assert rescues() in ([5], [6])
@@ -110,21 +110,21 @@ def test_sigkill_before_the_loop_is_no_error(toy, undisturbed):
 
 @pytest.mark.parametrize("workers", [pytest.param(1, marks=pytest.mark.long), 2])
 def test_a_hung_step(toy, undisturbed, workers):
-    run = toy(workers, [Fault(workers - 1, 6, signal=None)], stall_timeout=5, **FORCED)
+    run = toy(workers, [Fault(workers - 1, 6, signal=None)], stall_timeout=5, held=[6])
     assert_codes(run, [143] * workers, [0] * workers)
     assert_same(run, undisturbed(workers))
     assert rescues() == [6]
     # The stacks show where each worker was stuck, and not how it got out.
     places = ["train_step(next(data))"] * (workers - 1) + ["engine.begin_step("]
     for output, place in zip(run.attempts[0].output, places, strict=True):
-        assert "Thread resilient-rounds" in output, output
+        assert "Thread resilient-clock" in output, output
         stack = output.partition("Thread MainThread")[2].partition("\n\n")[0]
         assert "toy.py" in stack and place in stack and "__exit__" not in stack, output
 
 
 def test_a_deadline_nears_in_a_stuck_step(toy, undisturbed):
     faults = [Fault(1, 6, signal=None), Fault(1, 6, targets=[0], delay=0.1)]
-    run = toy(2, faults, grace_period=4, **FORCED)
+    run = toy(2, faults, grace_period=4, held=[6])
     assert_codes(run, [143, 143], [0, 0])
     assert_same(run, undisturbed())
     assert rescues() == [6] and "the deadline is near" in run.output
@@ -191,7 +191,7 @@ def test_a_real_error_in_a_graph_is_not_taken_for_a_lost_peer(script, bad, messa
 def test_survivors_keep_their_own_values_and_a_lost_workers_are_named(toy):
     # The hang lets the others reach the same boundary.
     faults = [Fault(2, 6, signal=None), Fault(2, 6, signal=KILL, delay=2)]
-    switches = {"walkers": True, "batch_norm": True, **FORCED}
+    switches = {"walkers": True, "batch_norm": True, "held": [6]}
     run = toy(3, faults, restart=False, **switches)
     assert_codes(run, [143, 143, -9])
     assert [resilient.load("run", worker=rank)["walkers"] for rank in range(3)] == [7, 14, 6]
@@ -204,11 +204,90 @@ def test_survivors_keep_their_own_values_and_a_lost_workers_are_named(toy):
         assert "walkers of worker 2, from its step 1" in output
 
 
-@pytest.mark.alone
-def test_the_default_refreshes_the_held_copy_within_its_budget(toy, undisturbed):
-    run = toy(2, [kill(1, 250)], steps=260, pause=0.01)
-    assert_same(run, undisturbed(steps=260))
-    assert rescues()[0] > 100
+def test_the_default_refreshes_again_and_again_and_the_newest_copy_is_rescued(script):
+    path = script("""
+        strategy = resilient.init()
+        total, held = tf.Variable(0), set()
+        with resilient.Loop("run", {"total": total}) as loop:
+            for step in loop.steps(10**6):
+                if copy := loop._engine._worker._holding.agreed:
+                    held.add(copy.step)
+                if rank == 1 and len(held) == 5:
+                    Path("held").write_text(f"{step} {max(held)}")
+                    os.kill(os.getpid(), signal.SIGKILL)
+                total.assign_add(strategy.reduce("SUM", strategy.run(lambda: tf.constant(1)), None))
+    """)
+    assert_codes(testing.run(path, restart=False), [143, -9])
+    killed, held = map(int, Path("held").read_text().split())
+    assert rescues() == [killed] == [held] and resilient.load("run")["total"] == 2 * killed
+    assert killed > 10, "The steps are too quick for the budget to allow a refresh at each."
+
+
+def test_workers_hold_the_same_step_though_their_saves_end_at_different_times(script):
+    path = script("""
+        import threading
+        from resilient.store.attempt import Attempt
+        strategy = resilient.init()
+        own, prune, hung = tf.Variable(0), Attempt.prune, threading.Event()
+
+        def slow_prune(attempt, newest, *more):
+            if newest.step > 1:
+                Path("pruning").touch()
+                hung.wait(60)
+            prune(attempt, newest, *more)
+
+        Attempt.prune, since = slow_prune, 0
+        with resilient.Loop("run", {"own": own}, stall_timeout=3) as loop:
+            for step in loop.steps(10**6):
+                if step == 3:
+                    loop.save()
+                since += Path("pruning").exists()
+                if rank == 0 and since == 60:
+                    hung.set()
+                    time.sleep(600)
+                strategy.reduce("SUM", strategy.run(lambda: tf.constant(1)), None)
+                own.assign_add(rank + 1)
+                time.sleep(0.02)
+    """)
+    run = testing.run(path, restart=False)
+    assert_codes(run, [143, 143])
+    step = events("save")[-1]["step"]
+    assert step > 3 and approximate(step) == [] and "stall_timeout" in run.output
+    assert [resilient.load("run", worker=rank)["own"] for rank in (0, 1)] == [step, 2 * step]
+
+
+@pytest.mark.parametrize("moment", ["during", pytest.param("after", marks=pytest.mark.long)])
+def test_a_notice_loses_no_step_when_periodic_saves_are_slow(script, moment):
+    """One of them takes longer than the grace period, unless it is hurried."""
+    path = script("""
+        from resilient.store import journal, run, write
+        strategy = resilient.init()
+        total, quick = tf.Variable(0), write.Draft.write
+
+        def slow(draft, layouts, writer, urgent=lambda: True):
+            limit = time.monotonic() + 7
+            while not urgent() and time.monotonic() < limit:
+                Path("during").touch()
+                time.sleep(0.01)
+            quick(draft, layouts, writer, urgent)
+
+        write.Draft.write = slow
+        with resilient.Loop("run", {"total": total}, grace_period=6) as loop:
+            for step in loop.steps(10**6):
+                if step == 3:
+                    loop.save()
+                if any(e.get("seconds", 0) >= 7 for e in journal.read(run.resolve("run"))):
+                    Path("after").touch()
+                if rank == 1 and Path(sys.argv[1]).exists():
+                    os.kill(os.getpid(), signal.SIGTERM)
+                total.assign_add(strategy.reduce("SUM", strategy.run(lambda: tf.constant(1)), None))
+                time.sleep(0.1)
+    """)
+    run = testing.run(path, [moment], restart=False)
+    assert_codes(run, [143, 143])
+    begun = len(run.attempts[0].steps[0])
+    assert resilient.load("run")["total"] == 2 * begun and rescues() == []
+    assert all(save["seconds"] < 7 for save in events("save")) == (moment == "during")
 
 
 def test_a_kill_in_the_first_save_puts_no_ones_values_in_anothers_place(toy, undisturbed):
@@ -218,10 +297,9 @@ def test_a_kill_in_the_first_save_puts_no_ones_values_in_anothers_place(toy, und
 
 
 def test_the_hold_interval():
-    assert hold_interval(0.001, 0, 1.0, 1) == 1
-    assert hold_interval(0.001, 0, 0.01, 1) == 16
-    assert hold_interval(0, 2 * 10**9, 1.0, 1) == 128
-    assert [hold_interval(0.001, 0, 0.01, current) for current in (8, 16, 32)] == [16] * 3
+    assert hold_interval(0.001, 0) == pytest.approx(0.1)
+    assert hold_interval(0, 2 * 10**9) == pytest.approx(100)
+    assert hold_interval(0.1, 0, age=0.3) == pytest.approx(0.3)
 
 
 @pytest.mark.parametrize("data", ["dataset", pytest.param("streamed", marks=pytest.mark.long)])

@@ -6,8 +6,9 @@ from helpers import assert_codes, assert_refused
 
 import resilient
 from resilient import testing
-from resilient.loop.history import History
 from resilient.protocol.cadence import save_interval
+from resilient.protocol.messages import History
+from resilient.store import story
 
 
 def test_two_to_three_to_one(toy, undisturbed):
@@ -71,4 +72,6 @@ def test_the_save_interval_follows_cost_and_losses():
 def test_the_history_counts_attempts_that_ended_without_a_word():
     rows = [(1, 0, "start"), (1, 10, "save"), (2, 50, "start"), (2, 55, "exit"), (3, 60, "start")]
     events = [{"attempt": a, "time": t, "event": e, "seconds": 2.5, "step": 9} for a, t, e in rows]
-    assert History.of(events) == History(3, seconds=15, losses=2, save_seconds=2.5, last_saved=9)
+    events[3]["reason"] = "preempted"
+    found = story.history(story.attempts(events))
+    assert found == History(3, seconds=15, losses=2, save_seconds=2.5, last_saved=9)

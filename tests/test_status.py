@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from helpers import ROOT
 
-from resilient import story
 from resilient.cli.display import Display
+from resilient.store import story
 from resilient.store.attempt import Attempt
 from resilient.store.run import resolve
 
@@ -109,13 +109,12 @@ def test_the_launcher_hides_noise_but_no_error(capsys, monkeypatch):
         "W1225 10:00:00.1  140 engine.py:9] Rescued step 5 in 0.10 s.",
     ]
     hidden = [
-        "I1225 10:00:00.1  140 engine.py:9] Saved step 5 in 0.10 s.",
         "I0000 00:00:17.9 43 port.cc:153] oneDNN custom operations are on.",
         "/job:worker/replica:0/task:1",
     ]
     display = Display()
     for text in hidden + shown:
-        display.worker_line(1, "stderr", text, first=False)
+        display.worker_line(1, "stderr", text)
     display.follow({"event": "goal", "steps": 9})
     display.follow({"event": "step", "step": 4})
     expected = [*(f"[1] {text}" for text in shown), "[resilient] training: step 4 of 9"]

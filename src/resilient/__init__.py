@@ -12,9 +12,9 @@ from resilient.errors import Preempted, ResilientError
 if TYPE_CHECKING:
     from resilient import compat, data, keras, testing
     from resilient.cluster import Cluster
-    from resilient.loop.following import follow
-    from resilient.loop.loop import Loop
-    from resilient.runtime.strategy import init
+    from resilient.following import follow
+    from resilient.loop import Loop
+    from resilient.startup import init
     from resilient.store.read import load
 
 __all__ = [
@@ -33,9 +33,9 @@ __all__ = [
 
 _HOMES = {
     "Cluster": "cluster",
-    "Loop": "loop.loop",
-    "follow": "loop.following",
-    "init": "runtime.strategy",
+    "Loop": "loop",
+    "follow": "following",
+    "init": "startup",
     "load": "store.read",
 }
 

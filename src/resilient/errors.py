@@ -31,11 +31,7 @@ class PeerLostError(ResilientError):
     """A worker is dead or out of reach. It always ends as `Preempted`."""
 
 
-class StalledError(PeerLostError):
-    """A step has hung."""
-
-
-class OutageError(PeerLostError):
+class OutageError(ResilientError):
     """The storage has kept failing, or has not answered, for as long as we could wait."""
 
 

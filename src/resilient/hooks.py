@@ -24,6 +24,7 @@ class Observer:
     """Does nothing. A launcher puts a subclass in `observer` before the script starts."""
 
     traces = False  # whether it wants to `see` the state
+    quiet = False  # whether to log only warnings and errors, as all workers have the same news
 
     def opened(self, directory: str) -> None:
         """A loop has opened this run directory."""

@@ -7,11 +7,15 @@ import sys
 from absl import flags
 from absl import logging as absl_logging
 
+from resilient import hooks
+
 
 class _Handler(logging.Handler):
     """absl's handler, less its complaint in scripts that parse no flags."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        if hooks.observer.quiet and record.levelno < logging.WARNING:
+            return
         handler = absl_logging.get_absl_handler()
         if flags.FLAGS.is_parsed():
             handler.emit(record)
@@ -26,6 +30,12 @@ log.addHandler(_Handler())
 log.propagate = False
 if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)
+
+
+def warn_inexact(message: str) -> None:
+    """Says that the run may not end as an undisturbed one would. A drill is told too."""
+    log.warning("%s", message, stacklevel=2)
+    hooks.observer.recorded({"event": "inexact", "message": message})
 
 
 def listing(lines: list[str], limit: int = 20) -> str:

@@ -18,6 +18,7 @@ switch = options.pop
 rank = resilient.Cluster.from_env().rank
 steps, pause, late = switch("steps", 12), switch("pause", 0), switch("late", None)
 fail, directory = switch("fail", None), switch("directory", "run").format(rank=rank)
+held = switch("held", [])  # The steps before these last until the held copy is due for a refresh.
 steps = steps[rank] if isinstance(steps, list) else steps
 
 
@@ -80,6 +81,8 @@ def train():
         for step in loop.steps(steps):
             if fail == [rank, step]:
                 raise RuntimeError("the loss is on fire")
+            while rank == 0 and step + 1 in held and not loop._engine._worker._agreement.orders:
+                time.sleep(0.01)
             train_step(next(data))
             trail.assign((trail * 31 + step + 1) % 1_000_003)
             if "walkers" in state:

@@ -16,7 +16,6 @@ _NOISE = re.compile(
 )
 _NO_DRIVER = re.compile(r"E0000 .*failed call to cuInit")
 _TRACE = re.compile(r"=== Source Location Trace|/job:\S+$|(external|tensorflow)/\S+:\d+$|$")
-_STORY = re.compile(r"I\d{4} \S+ +\d+ (engine|coordinator|keeper)\.py:")
 
 
 class Display:
@@ -33,16 +32,14 @@ class Display:
         self._next_line = 0.0
         self._hiding: set[int] = set()  # the workers whose last line was hidden
 
-    def worker_line(self, rank: int, stream: str, text: str, *, first: bool) -> None:
-        """All workers tell the same story, so only the `first` one's is shown."""
+    def worker_line(self, rank: int, stream: str, text: str) -> None:
         if stream == "stderr" and "TF_CPP_MIN_LOG_LEVEL" not in os.environ:
             expected = _NO_DRIVER.match(text) and not os.path.exists("/proc/driver/nvidia")
             if _NOISE.match(text) or expected or (rank in self._hiding and _TRACE.match(text)):
                 self._hiding.add(rank)
                 return
             self._hiding.discard(rank)
-        if first or not _STORY.match(text):
-            self.line(f"[{rank}] {text}", stream)
+        self.line(f"[{rank}] {text}", stream)
 
     def line(self, text: str, stream: str = "stderr") -> None:
         with contextlib.suppress(OSError):  # Ctrl-C also ends a `tee` that we write to.

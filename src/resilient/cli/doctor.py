@@ -17,11 +17,12 @@ from collections.abc import Iterator
 from absl import flags
 
 from resilient.cluster import Cluster, network, slurm
+from resilient.engine.options import Options
 from resilient.errors import CheckpointError, ConfigError, RefusedError, ResilientError
 from resilient.log import listing
-from resilient.loop.options import Options
 from resilient.notices.sources import describe_defaults, least_warnings
-from resilient.protocol.countdown import EXIT_SECONDS, Countdown
+from resilient.protocol import limits
+from resilient.protocol.countdown import Countdown
 from resilient.runtime import devices, rendezvous
 from resilient.store import run, threads
 from resilient.store.attempt import check_conditional_writes, unwritable
@@ -164,17 +165,17 @@ def _storage(name: str, options: Options, state_mb: float | None) -> _Rows:
     for source, seconds in least_warnings(os.environ).items():
         if seconds < allowed:
             allowed, within = seconds, f"the {seconds:g} s that {source} leaves"
-    if allowed <= EXIT_SECONDS:
+    if allowed <= limits.EXIT:
         raise ConfigError(
-            f"No save fits in {within}, as exiting takes {EXIT_SECONDS:g} s. Get a longer warning."
+            f"No save fits in {within}, as exiting takes {limits.EXIT:g} s. Get a longer warning."
         )
     # Workers split a save, but may also share the storage's bandwidth, so no gain is counted.
     countdown.measured_save((size or 1) / speed)
     if not size:
-        most = (allowed - EXIT_SECONDS) / countdown.save_seconds(0)
+        most = (allowed - limits.EXIT) / countdown.save_seconds(0)
         yield "save", f"up to about {most:,.0f} MB of state would fit in {within}"
         return
-    needed = countdown.save_seconds(0) + EXIT_SECONDS
+    needed = countdown.save_seconds(0) + limits.EXIT
     cost = f"saving {size:,.1f} MB and exiting takes about {needed:,.1f} s"
     if needed <= allowed:
         yield "save", f"{cost}, which fits in {within}"

@@ -12,10 +12,9 @@ from typing import Any
 from absl import flags
 from matplotlib.figure import Figure
 
-from resilient import story
 from resilient.cli import status
 from resilient.errors import ConfigError, RefusedError
-from resilient.store import journal
+from resilient.store import journal, story
 from resilient.store.objects import Objects, is_url, locate
 from resilient.store.run import REPORT
 

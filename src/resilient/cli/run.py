@@ -59,13 +59,13 @@ class _Launcher(Supervisor):
         return self.starter.parent()
 
     def request(self, rank: int, plain: Request) -> Request:
-        return dataclasses.replace(plain, learn=self.starter.warm)
+        return dataclasses.replace(plain, learn=self.starter.warm, quiet=rank > 0)
 
     def heard(self, rank: int, message: Message) -> None:
         self.starter.heard(rank, message)
         if message["event"] == "line":
             name, stream, text = self.placement.ranks[rank], message["stream"], message["text"]
-            self.display.worker_line(name, stream, text, first=rank == 0)
+            self.display.worker_line(name, stream, text)
         elif rank == 0:
             self.display.follow(message)
 

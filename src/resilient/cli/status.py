@@ -3,7 +3,6 @@
 Shows a run's attempts and checkpoints. It only reads, so it is safe on a live run.
 """
 
-import dataclasses
 import json
 import sys
 import time
@@ -14,9 +13,8 @@ from rich import filesize
 from rich.console import Console
 from rich.table import Table
 
-from resilient import story
 from resilient.errors import CheckpointError, ConfigError, RefusedError
-from resilient.store import attempt, journal, run
+from resilient.store import attempt, journal, run, story
 from resilient.store.objects import Objects, is_url
 
 ATTEMPT_COLUMNS = "attempt", "workers", "steps", "ended", "steps lost", "time to recover"
@@ -47,12 +45,11 @@ def main(values: flags.FlagValues, arguments: list[str]) -> int:
     attempts = story.attempts(events)
     described = (_describe(each, values.verify) for each in run.checkpoints(path))
     checkpoints = list(filter(None, described))
-    checkpoints = _vanished(events, checkpoints) + checkpoints
+    checkpoints = _vanished(story.history(attempts).last_saved, checkpoints) + checkpoints
     state, useful = state_of(path, attempts), story.useful_share(attempts)
     if values.json:
-        rows = [
-            {k: v for k, v in dataclasses.asdict(a).items() if k != "progress"} for a in attempts
-        ]
+        hidden = "progress", "saves"
+        rows = [{k: v for k, v in vars(a).items() if k not in hidden} for a in attempts]
         whole = {"state": state, "useful_share": useful, "attempts": rows}
         print(json.dumps(whole | {"checkpoints": checkpoints}, indent=2))
     else:
@@ -112,13 +109,12 @@ def duration(seconds: float) -> str:
     return f"{max(seconds, 0):.1f} s"
 
 
-def _vanished(events: list[journal.Event], found: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _vanished(step: int, found: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """A row for the last checkpoint that the journal knows of, if it is gone."""
-    steps = [story.number(event, "step") for event in events if event["event"] == "save"]
-    if not steps or any(row["step"] >= steps[-1] for row in found):
+    if not step or any(row["step"] >= step for row in found):
         return []
     row = dict.fromkeys(["bytes", "kind", "time", "folder"])
-    return [row | {"step": steps[-1], "problem": "it was saved, but is gone"}]
+    return [row | {"step": step, "problem": "it was saved, but is gone"}]
 
 
 def _describe(checkpoint: run.Checkpoint, verify: bool) -> dict[str, Any] | None:

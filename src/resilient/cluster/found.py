@@ -68,7 +68,7 @@ def check_distinct(workers: Sequence[str], name: str) -> None:
     for address, count in collections.Counter(workers).items():
         if count > 1:
             raise ConfigError(f"{name} has {address} {count} times. Addresses must be distinct.")
-        if len(workers) > 1 and int(address.rpartition(":")[2]) == 0:
+        if len(workers) > 1 and not split(address, name)[1]:
             raise ConfigError(f"{name} has {address}, but peers can't find port 0. Choose a port.")
 
 

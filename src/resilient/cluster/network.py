@@ -3,11 +3,17 @@
 import socket
 from collections.abc import Mapping, Sequence
 
+from resilient.cluster.found import split
+
 _PROXIES = "grpc_proxy", "https_proxy", "http_proxy"  # those that gRPC heeds
 
 
 def host_of(address: str) -> str:
-    return address.rpartition(":")[0].strip("[]")
+    return split(address, "The cluster")[0].strip("[]")
+
+
+def port_of(address: str) -> int:
+    return split(address, "The cluster")[1] or 0
 
 
 def resolves(host: str) -> bool:

@@ -7,8 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from resilient.engine.options import Options
 from resilient.errors import ConfigError
-from resilient.loop.options import Options
 from resilient.notices import cloud
 
 _GOOGLE_CODE, _OTHER_CODE = 143, 42

@@ -10,14 +10,22 @@ from typing import Any
 
 import tensorflow as tf
 
+from resilient import hooks
 from resilient.compat import _seeds
 from resilient.errors import ConfigError
 from resilient.log import log
+from resilient.protocol.effects import Effect, WriteFiles
+from resilient.protocol.messages import Position
 from resilient.store.disk import sync
 
 
 class Files:
+    """The engine's `Keeper` for them. It saves on the training thread."""
+
     def __init__(self, source: Any, directory: Any, save_fn: Callable[..., object] | None) -> None:
+        self.rank = 0
+        self.arguments: tuple[tuple[Any, ...], dict[str, Any]] = (), {}  # for a save at this call
+        self._step = self._boundaries = 0
         self._save_fn = save_fn
         self._users_manager = isinstance(source, tf.train.CheckpointManager)
         if self._users_manager:
@@ -56,7 +64,25 @@ class Files:
     def count(self, calls: int) -> None:
         self.checkpoint.checkpointed_runs.assign(calls)
 
-    def save(self, rank: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def at_boundary(self, step: int, *, last: bool) -> None:
+        self._step, self._boundaries = step, self._boundaries + 1
+
+    def position(self) -> Position:
+        return {"boundary": self._boundaries}  # A call that raises is no step, but changes state.
+
+    def copy(self, *, full: bool) -> tuple[None, int, bool]:
+        return None, 0, True
+
+    def run(self, effect: Effect) -> None:
+        if isinstance(effect, WriteFiles):
+            hooks.observer.reached("save", self._step)
+            self.count(self._step)
+            self._save(self.rank, *self.arguments)
+
+    def close(self) -> None:
+        pass
+
+    def _save(self, rank: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         directory = self._manager.directory
         self._manager.sync()  # An asynchronous save of the user's must not land after this one.
         if self._save_fn:

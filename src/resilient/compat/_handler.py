@@ -11,8 +11,11 @@ from resilient import hooks
 from resilient.compat import _seeds
 from resilient.compat._config import TerminationConfig, options_for
 from resilient.compat._files import Files
-from resilient.compat._lifetime import Lifetime
+from resilient.engine import lifetime
+from resilient.engine.engine import Engine
 from resilient.errors import CheckpointError, ConfigError, Preempted, WorkerError
+from resilient.protocol.events import Restored
+from resilient.protocol.messages import Read
 
 _Result = TypeVar("_Result")
 
@@ -28,6 +31,8 @@ class PreemptionCheckpointHandler:
         checkpoint_dir: Where a bare checkpoint is kept. All workers must share it.
         termination_config: Changes how notices are heard, and how to save and exit.
     """
+
+    _in_use: "PreemptionCheckpointHandler | None" = None
 
     def __init__(
         self,
@@ -51,21 +56,30 @@ class PreemptionCheckpointHandler:
         self._exit_fn = config.exit_fn
         self._files = Files(checkpoint_or_checkpoint_manager, checkpoint_dir, config.save_fn)
         self._stopped = False  # by a notice, with an `exit_fn` that returned
-        self._life = Lifetime(self._options, self._files)
-        engine = self._life.engine
-        with self._as_tensorflow_ends(), engine.guard():
-            if len(jobs.get("chief", [])) + len(jobs.get("worker", [])) > engine.group.size:
+        with self._as_tensorflow_ends(), self._starting() as engine:
+            if len(jobs.get("chief", [])) + len(jobs.get("worker", [])) > engine.size:
                 raise ConfigError(
                     "cluster_resolver lists several workers, but they are not connected. Make the "
                     "MultiWorkerMirroredStrategy before the handler."
                 )
-            self._calls = self._restored_calls = self._life.keeper.step = self._files.restore()
-            counts = engine.group.exchange("main", self._calls, list)
-            if len(set(counts)) > 1:
+            self._calls = self._restored_calls = self._files.restore()
+            if len(found := engine.share(Read(self._calls))) > 1:
                 raise CheckpointError(
-                    f"The workers restored different steps: {counts}, by rank. Let all of them "
-                    "read the same checkpoint."
+                    f"The workers restored different steps: {[each.step for each in found]}. Let "
+                    "all of them read the same checkpoint."
                 )
+
+    @contextlib.contextmanager
+    def _starting(self) -> Iterator[Engine]:
+        lifetime.end_lasting()
+        PreemptionCheckpointHandler._in_use = self
+        self._engine = engine = Engine(self._options, self._files, handler=True)
+        self._files.rank = engine.rank
+        lifetime.make_lasting(engine)
+        with engine.starting():
+            engine.begin_attempt(engine.journal)  # which has no files, and only tells a launcher
+            yield engine
+            engine.call(Restored(self._calls, None))
 
     @property
     def total_run_calls(self) -> int:
@@ -91,9 +105,9 @@ class PreemptionCheckpointHandler:
             yield
         except tf.errors.OpError as error:
             # The end of the input is how many loops end an epoch.
-            if self._life.engine.group.size > 1 and type(error) is not tf.errors.OutOfRangeError:
+            if self._engine.size > 1 and type(error) is not tf.errors.OutOfRangeError:
                 with self._as_tensorflow_ends():
-                    self._life.close(error)
+                    self._engine.close(error)
             raise
 
     @contextlib.contextmanager
@@ -103,24 +117,26 @@ class PreemptionCheckpointHandler:
                 "Inside a tf.function the handler would only run during tracing, and never save. "
                 "Call it from Python, as in handler.run(train_step)."
             )
-        with contextlib.ExitStack() as stack:
-            if not self._stopped:
-                with self._as_tensorflow_ends():
-                    if self._life is not Lifetime.current:  # Another handler was used since.
-                        self._life = Lifetime(self._options, self._files)
-                    stack.enter_context(self._life.call())
-                    self._boundary(args, kwargs)
+        if not self._stopped:
+            with self._as_tensorflow_ends():
+                self._boundary(args, kwargs)
+        try:
             yield
+        finally:
+            self._engine.end_step()
         self._calls += 1
         self._files.count(self._calls)  # for the script's own saves
         if self._calls == self._restored_calls + 1:
             _seeds.warn_if_made_late(self._files.checkpoint)
 
     def _boundary(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        engine = self._life.engine
+        if self._in_use is not self:  # Another handler was used since.
+            with self._starting():
+                pass
+        engine = self._engine
         if engine.closed:
             raise ConfigError("This handler was ended by an error or a notice. Make a new one.")
-        self._life.keeper.arguments = args, kwargs
+        self._files.arguments = args, kwargs
         # Before the first step, a save would drop the values of variables that aren't made yet.
         if self._calls > self._restored_calls:
             engine.boundary(self._calls)
@@ -135,12 +151,12 @@ class PreemptionCheckpointHandler:
             if self._exit_fn is None:
                 raise
             self._exit_fn()
-            if self._life.engine.alarm.failure:  # A worker is lost, so there is no going on.
+            if self._engine.failure:  # A worker is lost, so there is no going on.
                 raise
             self._stopped = True
         except WorkerError as error:
-            failure = self._life.engine.alarm.failure
-            kind = getattr(tf.errors, failure.message.partition(":")[0], None) if failure else None
+            failure = self._engine.failure
+            kind = getattr(tf.errors, failure.error, None) if failure else None
             if kind and kind in tf.errors.OpError.__subclasses__():
                 raise kind(None, None, str(error)) from None
             raise

@@ -1,10 +1,8 @@
-"""Empty batches, and the fingerprints of real ones."""
+"""Empty batches."""
 
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
-import xxhash
 
 from resilient.errors import ConfigError
 
@@ -31,15 +29,3 @@ def _empty(spec: Any) -> Any:
         splits = [tf.zeros([1], spec.row_splits_dtype)] * spec.ragged_rank
         return tf.RaggedTensor.from_nested_row_splits(values, splits)
     return tf.zeros(shape, spec.dtype)
-
-
-def fingerprint(batches: list[Any]) -> str:
-    digest = xxhash.xxh3_64()
-    for tensor in tf.nest.flatten(batches, expand_composites=True):
-        if isinstance(tensor, tf.Tensor) and tensor.dtype not in (tf.variant, tf.resource):
-            digest.update(f"{tensor.dtype.name}{tensor.shape.as_list()}".encode())
-            if tensor.dtype == tf.string:
-                digest.update(tf.io.serialize_tensor(tensor).numpy())
-            else:
-                digest.update(np.asarray(tensor).tobytes())
-    return digest.hexdigest()

@@ -7,8 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from resilient.data._shuffle import shuffled
+from resilient.engine.options import is_count
 from resilient.errors import CheckpointError, ConfigError
-from resilient.loop.options import is_count
+from resilient.keras.distribute import internals
 from resilient.runtime import strategy
 from resilient.runtime.feed import Input
 
@@ -45,6 +46,7 @@ class Indexed(Input):
         if not is_count(seed, 0):
             raise ConfigError(f"seed must be a whole number, 0 or more, not {seed!r}.")
         super().__init__()
+        internals.accept_input(Input)
         self._source = _map(_readable, source)
         sizes: list[int] = []
         _map(lambda column: sizes.append(len(column)), self._source)

@@ -9,9 +9,10 @@ from resilient.data import _batches
 from resilient.data._pipeline import Pipeline
 from resilient.data._progress import progress
 from resilient.errors import CheckpointError, ConfigError
-from resilient.log import log
+from resilient.keras.distribute import internals
+from resilient.log import log, warn_inexact
 from resilient.runtime import strategy
-from resilient.runtime.feed import Input
+from resilient.runtime.feed import Input, fingerprint
 
 DatasetFn = Callable[[tf.distribute.InputContext], tf.data.Dataset]
 
@@ -42,6 +43,7 @@ class Streamed(Input):
                 f"this worker's tf.data.Dataset, not a {type(dataset_fn).__name__}."
             )
         super().__init__()
+        internals.accept_input(Input)
         self._dataset_fn = dataset_fn
         self._pipeline: Pipeline
         self._strategy: tf.distribute.Strategy | None = None
@@ -167,7 +169,7 @@ class Streamed(Input):
         return {**state, "pipeline": self._pipeline.save()} if self._savable else state
 
     def _fingerprint(self) -> str:
-        return self._last if isinstance(self._last, str) else _batches.fingerprint(self._last)
+        return self._last if isinstance(self._last, str) else fingerprint(self._last)
 
     def set_state(self, state: dict[str, Any]) -> None:
         if not self._position_state().keys() <= state.keys():
@@ -235,7 +237,7 @@ class Streamed(Input):
         if "fingerprint" not in target:
             log.info("Only the input's position was saved, so the skipped batches go unchecked.")
         elif target["fingerprint"] != self._fingerprint():
-            log.warning(
+            warn_inexact(
                 "THIS RESUME IS NOT EXACT: reading the input again gave other batches than "
                 "before, so records may be repeated or missed in this epoch. Seed every shuffle, "
                 "random op and generator in dataset_fn, and leave its files unchanged."

@@ -7,10 +7,10 @@ from typing import Any
 
 import keras
 
+from resilient.engine.options import Options
 from resilient.errors import ConfigError
 from resilient.keras._fit import Fit
-from resilient.loop.options import Options
-from resilient.runtime import keras_private, keras_workers
+from resilient.keras.distribute import internals, workers
 from resilient.runtime.feed import Input
 from resilient.store.run import resolve
 
@@ -35,9 +35,9 @@ class PreemptionCheckpoint(keras.callbacks.Callback):
         **options: Any,
     ) -> None:
         super().__init__()
-        keras_workers.enable()  # for a strategy that the user made
+        workers.enable()  # for a strategy that the user made
         # In tf_keras too, if that was imported after the input was made.
-        keras_private.accept_input(Input)
+        internals.accept_input(Input)
         self._options = Options(**options)
         self._directory = resolve(directory, train=True)
         if not isinstance(state, Mapping | None):
@@ -48,7 +48,7 @@ class PreemptionCheckpoint(keras.callbacks.Callback):
     def set_model(self, model: Any) -> None:
         super().set_model(model)
         # The last call that we get before any other callback's `on_train_begin`.
-        callbacks = keras_private.calling_callback_list(sys._getframe(1), self)
+        callbacks = internals.calling_callback_list(sys._getframe(1), self)
         if callbacks is not None:
             if sum(isinstance(each, PreemptionCheckpoint) for each in callbacks.callbacks) > 1:
                 raise ConfigError("A fit takes one PreemptionCheckpoint, but was given several.")

@@ -3,9 +3,9 @@
 from typing import Any
 
 from resilient.cluster import Cluster
-from resilient.data._batches import fingerprint
-from resilient.log import log
-from resilient.runtime.keras_private import FitCall
+from resilient.keras.distribute.internals import FitCall
+from resilient.log import warn_inexact
+from resilient.runtime.feed import fingerprint
 
 
 class Checks:
@@ -23,16 +23,15 @@ class Checks:
         if not replay:
             self._first = [epoch, self._reader, fingerprint(parts)]
         elif self._first[:2] == [epoch, self._reader] and self._first[2] != fingerprint(parts):
-            log.warning(
-                "THIS RESUME IS NOT EXACT: epoch %d begins with another batch than before, so "
-                "records may be repeated or missed in it. Seed every shuffle and generator, and "
-                "let no callback read the training dataset; or use an input from resilient.data.",
-                epoch + 1,
+            warn_inexact(
+                f"THIS RESUME IS NOT EXACT: epoch {epoch + 1} begins with another batch than "
+                "before, so records may be repeated or missed in it. Seed every shuffle and "
+                "generator, and let no callback read the training dataset; or use resilient.data."
             )
 
     def compare_layers(self) -> None:
         if self._trainable != self._fit.trainable():
-            log.warning(
+            warn_inexact(
                 "THIS RESUME IS NOT EXACT: other layers are frozen now than at the checkpoint. A "
                 "callback that freezes layers must do so again in its set_state."
             )
@@ -49,9 +48,7 @@ def warn_of_monitors(callbacks: list[Any]) -> None:
     for callback in callbacks:
         monitor = getattr(callback, "monitor", None)
         if isinstance(monitor, str) and not monitor.startswith("val_"):
-            log.warning(
-                "THIS RESUME IS NOT EXACT: %s acts on %r, which is approximate in this epoch. "
-                "Validation metrics are always exact.",
-                type(callback).__name__,
-                monitor,
+            warn_inexact(
+                f"THIS RESUME IS NOT EXACT: {type(callback).__name__} acts on {monitor!r}, which "
+                "is approximate in this epoch. Validation metrics are always exact."
             )

@@ -7,7 +7,6 @@ and then there is nothing to draw.
 """
 
 import contextlib
-import dataclasses
 import functools
 import itertools
 import sys
@@ -20,15 +19,15 @@ import numpy as np
 import tensorflow as tf
 
 from resilient import hooks
+from resilient.engine.keeper import RunKeeper
+from resilient.engine.lifetime import closing_on_uncaught
+from resilient.engine.options import Options
 from resilient.errors import CheckpointError, ConfigError
 from resilient.keras._checks import Checks, warn_of_monitors
 from resilient.keras._others import Others
+from resilient.keras.distribute import internals
 from resilient.log import log
-from resilient.loop.engine import Engine
-from resilient.loop.keeper import Position, RunKeeper
-from resilient.loop.options import Options
-from resilient.loop.uncaught import closing_on_uncaught
-from resilient.runtime import keras_private
+from resilient.protocol.messages import Position
 from resilient.runtime.feed import Input
 from resilient.store.objects import Objects
 
@@ -73,7 +72,7 @@ class Fit:
     def _dispatch(self, name: str, *args: Any, **kwargs: Any) -> None:
         call = functools.partial(self._hooks[name], *args, **kwargs)
         if name == "on_train_begin":
-            self._begin(call, keras_private.FitCall(self._model, sys._getframe(1)))
+            self._begin(call, internals.FitCall(self._model, sys._getframe(1)))
         elif not self.running:
             call()
         else:
@@ -98,7 +97,7 @@ class Fit:
         with self._cleanup:
             self._engine.close(error)
 
-    def _begin(self, begin_others: Callable[[], None], fit: keras_private.FitCall) -> None:
+    def _begin(self, begin_others: Callable[[], None], fit: internals.FitCall) -> None:
         model = self._model
         self._fit = fit
         self._step = self._first_batch = 0
@@ -115,18 +114,17 @@ class Fit:
         state |= {"checks": self._checks, **fit.more_state()}
         if clash := state.keys() & self._state.keys():
             raise ConfigError(f"The names {sorted(clash)} in state are the callback's own.")
-        self._engine = Engine(self._options)
         self._keeper = RunKeeper(
-            self._engine,
+            self._options,
             self._directory,
             state | self._state,
-            lambda: dataclasses.asdict(self._place),
+            lambda: dict(vars(self._place)),
             prepare=functools.partial(self._prepare, begin_others),
         )
-        self.running = True
+        self._engine, self.running = self._keeper.engine, True
         with self._guard():
-            self._cleanup.enter_context(closing_on_uncaught(self._engine.close))
-            self._engine.open(self._keeper)
+            self._cleanup.enter_context(closing_on_uncaught(self._engine))
+            self._keeper.open()
             self._step = self._keeper.step
             self._take_over_steps()
             length = self._callbacks.params.get("steps")
@@ -153,7 +151,7 @@ class Fit:
             self._place = Place(**position)
         self._others.muted = self._done
         if not self._done:
-            self._others.share_files(self._engine.group)
+            self._others.share_files(self._engine)
             begin_others()
             if self._place.calls:
                 self._hooks["on_epoch_begin"](self._place.epoch)
@@ -179,7 +177,7 @@ class Fit:
         if fit.validates:
             self._test = fit.step_function("test")
             replacements["test_function"] = self._test_or_skip
-        self._cleanup.enter_context(keras_private.replaced(model, replacements))
+        self._cleanup.enter_context(internals.replaced(model, replacements))
 
     def _start_replay(self) -> None:
         fit, place = self._fit, self._place

@@ -10,9 +10,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from resilient.engine.engine import Engine
 from resilient.errors import ConfigError
-from resilient.loop.group import Group
-from resilient.runtime import keras_private
+from resilient.keras.distribute import internals
+from resilient.protocol.messages import Names
 
 
 class Others:
@@ -24,7 +25,7 @@ class Others:
         self._scratch: Path | None = None
         counts: Counter[str] = Counter()
         for callback in self._callbacks:
-            kinds = keras_private.builtin_classes(callback)
+            kinds = internals.builtin_classes(callback)
             if "BackupAndRestore" in kinds:
                 raise ConfigError("PreemptionCheckpoint replaces BackupAndRestore. Remove that.")
             state = CallbackState(callback, self)
@@ -34,19 +35,19 @@ class Others:
                 counts[name] += 1
                 self.states[f"{name}-{counts[name]}" if counts[name] > 1 else name] = state
 
-    def share_files(self, group: Group) -> None:
+    def share_files(self, engine: Engine) -> None:
         """Leaves a file that several workers would write to the leader.
 
         The others write to a scratch folder instead, since saving a model takes all of them.
         """
-        files = [(c, a) for c in self._callbacks if (a := keras_private.file_attribute(c))]
+        files = [(c, a) for c in self._callbacks if (a := internals.file_attribute(c))]
         paths = [os.fspath(getattr(callback, attribute)) for callback, attribute in files]
         tables = [s.table for s in self.states.values() if s.table]
         for table in tables:
             table.start = table.earlier_size()
-        leaders = group.exchange("main", paths, lambda values: values[0])
+        leaders = engine.share(Names(paths))[0].names
         for number, ((callback, attribute), path) in enumerate(zip(files, paths, strict=True)):
-            if group.rank and path in leaders:
+            if engine.rank and path in leaders:
                 self._scratch = self._scratch or Path(
                     self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="resilient-"))
                 )
@@ -55,10 +56,10 @@ class Others:
                 elsewhere = {attribute: str(folder / os.path.basename(path))}
                 if attribute == "filename" and tf.io.gfile.exists(path):
                     tf.io.gfile.copy(path, elsewhere[attribute])  # for a table that is appended to
-                self._cleanup.enter_context(keras_private.replaced(callback, elsewhere))
-                keras_private.reopen_files(callback)
+                self._cleanup.enter_context(internals.replaced(callback, elsewhere))
+                internals.reopen_files(callback)
         # The leader mustn't write before the others have looked.
-        group.exchange("main", None, lambda _: None)
+        engine.share(None)
 
     def epoch_ended(self) -> None:
         for state in self.states.values():
@@ -76,10 +77,10 @@ class CallbackState:
     def __init__(self, callback: Any, others: Others) -> None:
         self._callback = callback
         self._others = others
-        self._attributes = keras_private.state_attributes(callback)
+        self._attributes = internals.state_attributes(callback)
         self._own = hasattr(callback, "get_state") and hasattr(callback, "set_state")
         self.table = (
-            _Table(callback) if "CSVLogger" in keras_private.builtin_classes(callback) else None
+            _Table(callback) if "CSVLogger" in internals.builtin_classes(callback) else None
         )
         self.parts = bool(self._attributes or self._own or self.table)
 
@@ -132,5 +133,5 @@ class _Table:
         with tf.io.gfile.GFile(f"{logger.filename}.draft", "wb") as file:
             file.write(content)
         tf.io.gfile.rename(f"{logger.filename}.draft", logger.filename, overwrite=True)
-        with keras_private.replaced(logger, {"append": True}):
+        with internals.replaced(logger, {"append": True}):
             logger.on_train_begin()

@@ -14,10 +14,12 @@ import signal
 import socket
 import sys
 
+import psutil
+
 from resilient.launch import imports, worker
 
 NOTICES = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 def serve(control: socket.socket) -> list[int] | None:
@@ -30,6 +32,7 @@ def serve(control: socket.socket) -> list[int] | None:
     for number in NOTICES:  # A scheduler may signal every process.
         signal.signal(number, lambda *_: None)
     me = os.getpid()
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # What a worker leaves behind becomes ours, to be ended.
     while True:
         ready = select.select([control.fileno(), woken], [], [])[0]
         if woken in ready:
@@ -44,6 +47,7 @@ def serve(control: socket.socket) -> list[int] | None:
         if not message:
             for pid in statuses:
                 _kill_group(pid)
+            _kill_descendants()
             return None
         status, *descriptors = descriptors
         # Until the worker has its own handlers, a signal to it must not run ours.
@@ -67,13 +71,27 @@ def serve(control: socket.socket) -> list[int] | None:
 
 
 def _reap(statuses: dict[int, int]) -> None:
-    for pid in list(statuses):
+    with contextlib.suppress(ChildProcessError):
         # Left unreaped for a moment, so that its group's id can't be given to another process.
-        if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-            _kill_group(pid)
-            status = statuses.pop(pid)
-            _tell(status, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
-            os.close(status)
+        while child := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            if (status := statuses.pop(child.si_pid, None)) is not None:
+                _kill_group(child.si_pid)
+            code = os.waitstatus_to_exitcode(os.waitpid(child.si_pid, 0)[1])
+            if not statuses:
+                _kill_descendants()
+            if status is not None:
+                _tell(status, code)
+                os.close(status)
+
+
+def _kill_descendants() -> None:
+    """Also those in sessions of their own, and those that they start meanwhile."""
+    killed: set[psutil.Process] = set()
+    while found := set(psutil.Process().children(recursive=True)) - killed:
+        killed |= found
+        for process in found:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
 
 
 def _tell(status: int, number: int) -> None:
@@ -87,9 +105,13 @@ def _kill_group(pid: int) -> None:
             kill(pid, signal.SIGKILL)
 
 
-def _die_with(parent: int) -> None:
+def _prctl(option: int, value: int) -> None:
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+
+
+def _die_with(parent: int) -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
 

@@ -7,9 +7,8 @@ import socket
 from collections.abc import Iterator
 
 from resilient.cluster import Cluster
-from resilient.cluster.found import check_distinct
-
-_REJOIN_SECONDS = "3600"  # Replacing a machine takes longer than starting a job.
+from resilient.cluster.found import check_distinct, split
+from resilient.protocol import limits
 
 
 class Placement:
@@ -25,9 +24,8 @@ class Placement:
         if self._launchers._evaluator:
             yield [{} for _ in self.ranks]
         elif self.several_hosts:
-            patience = {
-                "RESILIENT_JOIN_TIMEOUT": os.environ.get("RESILIENT_JOIN_TIMEOUT", _REJOIN_SECONDS)
-            }
+            name = "RESILIENT_JOIN_TIMEOUT"
+            patience = {name: os.environ.get(name, f"{limits.REJOIN:g}")}
             yield [config | patience for config in self._describe(self._spread())]
         else:
             with _reserved_ports(len(self.ranks)) as ports:
@@ -36,11 +34,11 @@ class Placement:
     def _spread(self) -> list[str]:
         """A launcher's workers count up from its port."""
         count = len(self.ranks)
-        places = [address.rsplit(":", 1) for address in self._launchers.workers]
+        places = [split(address, "The list of hosts") for address in self._launchers.workers]
         # Default ports count up by one, so each has to move past the workers before it.
-        default = len({int(port) - number for number, (_, port) in enumerate(places)}) == 1
+        default = len({(port or 0) - number for number, (_, port) in enumerate(places)}) == 1
         addresses = [
-            f"{host}:{int(port) + default * number * (count - 1) + index}"
+            f"{host}:{(port or 0) + default * number * (count - 1) + index}"
             for number, (host, port) in enumerate(places)
             for index in range(count)
         ]

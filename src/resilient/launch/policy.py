@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from resilient.errors import RESTART_CODE
+from resilient.protocol import limits
 
 FRUITLESS_RESTARTS = 3
 
@@ -64,7 +65,7 @@ class Tally:
     def patience(self, rank: int) -> float:
         """The seconds that a worker gets to end by itself, after another has ended early."""
         if rank not in self._in_loop:  # It has nothing to save, and may wait for its peer for long.
-            return 10.0 if self.error else 2.0
+            return limits.NOT_IN_LOOP_AFTER_ERROR if self.error else limits.NOT_IN_LOOP
         if self._left_loop & self.codes.keys():  # Nobody leaves before the state is safe.
-            return 60.0
-        return 1800.0
+            return limits.AFTER_PEER_LEFT
+        return limits.IN_LOOP

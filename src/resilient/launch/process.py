@@ -16,10 +16,10 @@ import psutil
 from resilient.errors import ResilientError
 from resilient.launch.imports import Imports
 from resilient.launch.worker import Request
+from resilient.protocol import limits
 
 Message = dict[str, Any]
 
-_IMPORT_SECONDS = 600.0
 _OUTPUT_SECONDS = 1.0  # A process that left the worker's group may hold its output open.
 
 
@@ -45,7 +45,7 @@ class Parent:
     def obstacle(self) -> str:
         """Waits for the imports. Then tells why workers can't be forked from it, if they can't."""
         if self._obstacle is None:
-            self._control.settimeout(_IMPORT_SECONDS)
+            self._control.settimeout(limits.IMPORT)
             line = b""
             with contextlib.suppress(OSError), self._control.makefile("rb") as lines:
                 line = lines.readline()
@@ -97,7 +97,7 @@ class Worker:
         _thread(self._await_end, status[0])
 
     def send_signal(self, number: int) -> None:
-        self._forked.wait(600)
+        self._forked.wait(limits.IMPORT)
         if self.pid and self.code is None:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, number)

@@ -14,10 +14,10 @@ from resilient.launch.placement import Placement
 from resilient.launch.policy import FRUITLESS_RESTARTS, Outcome, Tally
 from resilient.launch.process import Message, Parent, Worker
 from resilient.launch.worker import Request
-from resilient.notices.sources import outlasts_a_restart
+from resilient.protocol import limits
+from resilient.protocol.messages import Recurs
 
 _POLL_SECONDS = 0.05
-_FROZEN_SECONDS = 10.0
 _INTERRUPTED_CODE = 130
 
 
@@ -37,6 +37,7 @@ class Supervisor:
         self._inbox: queue.SimpleQueue[tuple[int, Message]] = queue.SimpleQueue()
         self._signals: list[int] = []
         self._stopping = False
+        self._opened = ""  # the run directory that a worker opened last
 
     def parent(self) -> Parent:
         raise NotImplementedError
@@ -68,8 +69,9 @@ class Supervisor:
                 return _INTERRUPTED_CODE
             if tally.error:
                 rank, code = self.placement.ranks[tally.error[0]], tally.error[1]
-                self.say(f"Worker {rank} failed with code {code}; not restarting.")
-                return code
+                return self._give_up(
+                    f"Worker {rank} failed with code {code}; not restarting.", code
+                )
             if self._stopping:
                 return tally.restart_code
             # Another host may have made the save, which then shows only in the next restore.
@@ -78,11 +80,25 @@ class Supervisor:
             elif tally.noticed <= set(self.placement.ranks):  # Another host may be going away.
                 fruitless += 1
             furthest = max(furthest, tally.restored, tally.saved)
-            if fruitless > FRUITLESS_RESTARTS:
-                self.say(f"Giving up: {FRUITLESS_RESTARTS} restarts in a row saved no new step.")
-                return tally.restart_code if tally.noticed else 1
             ends = ", ".join(_describe(code) for _, code in sorted(tally.codes.items()))
+            if fruitless > FRUITLESS_RESTARTS:
+                why = (
+                    f"Giving up: {FRUITLESS_RESTARTS} restarts in a row saved no new step ({ends})."
+                )
+                if not tally.noticed:
+                    return self._give_up(why, 1)
+                self.say(why)
+                return tally.restart_code
             self.say(f"The workers ended ({ends}); restarting.")
+
+    def _give_up(self, why: str, code: int) -> int:
+        """Tells the journal too, or the run would seem to be waiting for its next start."""
+        self.say(why)
+        if self._opened:
+            from resilient.store import story  # Few runs need the store in this process.
+
+            story.note_failure(self._opened, why)
+        return code
 
     def attempt(self) -> Tally:
         """Starts every worker once, and waits for all to end."""
@@ -120,8 +136,10 @@ class Supervisor:
                 if message["event"] == "ended":
                     since = time.monotonic()
                 elif message["event"] == "notice":
-                    self._note_notice(message["source"], message["worker"])
-            if self.placement.several_hosts:
+                    self._note_notice(message)
+                elif message["event"] == "opened":
+                    self._opened = message["directory"]
+            if self.placement.several_hosts or tally.codes:
                 self._end_frozen(thawed)
             if tally.outcome is not Outcome.FINISHED:
                 for rank, worker in enumerate(self.workers):
@@ -129,17 +147,21 @@ class Supervisor:
                         worker.send_signal(signal.SIGKILL)
 
     def _end_frozen(self, thawed: dict[Worker, float]) -> None:
-        """Other hosts give up on a frozen worker and wait for a new one, unknown to us."""
+        """Its peers give up on a frozen worker. On other hosts they do so unknown to us."""
         now = time.monotonic()
         for worker in self.workers:
             if not worker.frozen:
                 thawed[worker] = now
-            elif now - thawed[worker] > _FROZEN_SECONDS:
+            elif now - thawed[worker] > limits.FROZEN:
                 worker.send_signal(signal.SIGKILL)
 
-    def _note_notice(self, source: str, worker: int) -> None:
-        ours = source in (signal.Signals(number).name for number in self._signals)
-        self._stopping |= ours or outlasts_a_restart(source, here=worker in self.placement.ranks)
+    def _note_notice(self, notice: Message) -> None:
+        """Stops if the notice was ours, or restarted workers would only get it again."""
+        here = notice["worker"] in self.placement.ranks
+        again = notice["recurs"] == Recurs.EVERYWHERE or (
+            here and notice["recurs"] == Recurs.ON_HOST
+        )
+        self._stopping |= again or notice["signal"] in self._signals
 
     def _pass_on(self, number: int) -> None:
         send = signal.SIGTERM if number == signal.SIGINT else number

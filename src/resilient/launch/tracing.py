@@ -7,8 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-STRAY = " (not in state)"
-
 
 class Tracer:
     def __init__(self, folder: str, rank: int, cap: int | None) -> None:
@@ -30,8 +28,9 @@ class Tracer:
         capped = self._cap is not None and snapshot.step >= self._cap
         if last or capped:
             values = {name: array.value() for name, array in arrays.items()}
-            values |= {name + STRAY: value for name, value in strays(snapshot).items()}
+            others = {f"{name} (not in state)": value for name, value in strays(snapshot).items()}
+            final = snapshot.step, values | others, sorted(snapshot.trainable), sorted(others)
             draft = self._folder / f"draft-{self._rank}-{time.monotonic_ns()}"
-            draft.write_bytes(pack([snapshot.step, values, sorted(snapshot.trainable)]))
+            draft.write_bytes(pack(final))
             os.replace(draft, self._folder / f"final-{loop}-{self._rank}")
         return capped

@@ -1,6 +1,7 @@
 """Turns a forked process into `python script.py`, with a line to the launcher."""
 
 import contextlib
+import faulthandler
 import io
 import json
 import os
@@ -32,6 +33,7 @@ class Request:
     spare_before: float | None = None  # see `Scratch`
     trace: tuple[str, int, int | None] | None = None  # a `Tracer`'s arguments
     learn: bool = False  # whether to report how the script imports TensorFlow, or check it
+    quiet: bool = False  # see `Observer`
 
 
 class _Reporter(hooks.Observer):
@@ -53,12 +55,11 @@ class _Reporter(hooks.Observer):
         self._loops: dict[str, int] = {}
         self._loop = 0
         self._tracer = request.trace and Tracer(*request.trace)
-        self.traces = bool(self._tracer)
+        self.traces, self.quiet = bool(self._tracer), request.quiet
 
     def opened(self, directory: str) -> None:
         self._loop = self._loops.setdefault(directory, len(self._loops))
-        if directory in self._named:
-            self._send({"event": "opened", "path": self._named[directory]})
+        self._send({"event": "opened", "directory": directory, "path": self._named.get(directory)})
 
     def see(self, snapshot: Any, strays: Callable[[Any], dict[str, Any]], *, last: bool) -> None:
         if self._tracer and self._tracer.note(self._loop, snapshot, strays, last=last):
@@ -117,6 +118,7 @@ def run(
     os.environ.update(preloaded.own_env | request.env)
     if "numpy.random" in sys.modules:  # or all workers would share the parent's draws
         sys.modules["numpy.random"].seed()
+    faulthandler.enable(2)
     hooks.observer = reporter = _Reporter(channel, hurry, request)
     if request.learn:
         reporter.watch = imports.Watch(preloaded, reporter.recorded)

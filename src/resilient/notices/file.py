@@ -9,12 +9,14 @@ from pathlib import Path
 from resilient.errors import ConfigError
 from resilient.notices import process
 from resilient.notices.polling import Source
+from resilient.protocol.messages import Recurs
 
 _SKEW_SECONDS = 1.0
 
 
 def source(path: str | os.PathLike[str]) -> Source:
-    return Source(f"the file {os.fspath(path)}", _File(Path(path).absolute()).ask)
+    ask = _File(Path(path).absolute()).ask
+    return Source(f"the file {os.fspath(path)}", ask, recurs=Recurs.NOWHERE)
 
 
 class _File:

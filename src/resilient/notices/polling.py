@@ -1,17 +1,19 @@
 """The interface of all sources that have to be asked, and the asking."""
 
+import functools
 import math
 import numbers
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 
 from resilient.log import log
-from resilient.notices.notice import Notice
+from resilient.protocol import limits
+from resilient.protocol.events import Notice
+from resilient.protocol.messages import Recurs
 
-# A notice costs a save and can't be taken back, so a deadline further off than this isn't one yet.
-NEAR_SECONDS = 600.0
 _MOST_COMPLAINTS = 10
 
 
@@ -24,19 +26,20 @@ class Source:
     only_when_near: bool = True
     leader_only: bool = False  # It has one answer for the whole job.
     least_warning: float | None = None  # the seconds that its provider promises
+    recurs: Recurs = Recurs.ON_HOST
 
 
 def poll(
     source: Source,
-    deliver: Callable[[Notice], None],
+    deliver: Callable[[Notice], object],
     stop: threading.Event,
-    near: Callable[[], float] = lambda: NEAR_SECONDS,
+    near: Callable[[], float] = lambda: limits.NEAR,
 ) -> None:
     """Asks `source` until `stop` is set. Each kind of error is logged once, and asking goes on."""
     told: set[str] = set()
     while True:
         try:
-            notice = _as_notice(source.name, source.ask())
+            notice = _as_notice(source, source.ask())
             if notice and not (source.only_when_near and (notice.seconds_left or 0) > near()):
                 deliver(notice)
         except Exception as error:
@@ -49,10 +52,11 @@ def poll(
             return
 
 
-def _as_notice(name: str, answer: object) -> Notice | None:
+def _as_notice(source: Source, answer: object) -> Notice | None:
+    notice = functools.partial(Notice, source.name, received=time.monotonic(), recurs=source.recurs)
     if isinstance(answer, timedelta):
         answer = answer.total_seconds()
     if isinstance(answer, numbers.Real) and not isinstance(answer, bool):
         seconds = float(answer)
-        return Notice(name, max(seconds, 0.0)) if math.isfinite(seconds) else None
-    return Notice(name) if answer else None
+        return notice(max(seconds, 0.0)) if math.isfinite(seconds) else None
+    return notice(None) if answer else None

@@ -1,11 +1,13 @@
 """Signals as notices, heard even while the main thread is blocked in a collective."""
 
 import contextlib
+import faulthandler
 import os
 import re
 import select
 import signal
 import threading
+import time
 from collections import deque
 from collections.abc import Iterable, Mapping
 from types import FrameType
@@ -14,7 +16,7 @@ from typing import Any
 from resilient import hooks
 from resilient.errors import ConfigError
 from resilient.log import log
-from resilient.notices.notice import Notice
+from resilient.protocol.events import Notice
 
 ALLOWED = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2
 _ENTRY = re.compile(r"(?:SIG)?(TERM|USR1|USR2)(?:@(\d+(?:\.\d+)?))?")
@@ -48,6 +50,8 @@ def watch(more: Iterable[int] = ()) -> bool:
     Call it again once TensorFlow has put its own handler in, which Python doesn't see.
     """
     global _pipe, _previous_wakeup
+    if not faulthandler.is_enabled():
+        faulthandler.enable(2)  # so that a crash in native code shows where it was
     if threading.current_thread() is not threading.main_thread():
         return False
     _seconds.clear()
@@ -100,7 +104,7 @@ def is_watching(more: Iterable[int] = ()) -> bool:
 
 def _note(number: int) -> None:
     left = 0.0 if hooks.observer.hurried() else _seconds.get(number)
-    inbox.append(Notice(signal.Signals(number).name, left, signalled=True))
+    inbox.append(Notice(signal.Signals(number).name, left, time.monotonic(), number))
 
 
 def _handle(number: int, frame: FrameType | None) -> None:

@@ -1,5 +1,6 @@
 """The time limit of the Slurm job that this process is part of."""
 
+import functools
 import math
 import re
 import shutil
@@ -8,8 +9,9 @@ import time
 from collections.abc import Mapping
 
 from resilient.notices.polling import Source
+from resilient.protocol.messages import Recurs
 
-_NAME = "Slurm's time limit"
+_source = functools.partial(Source, "Slurm's time limit", interval=1.0, recurs=Recurs.EVERYWHERE)
 _REQUEUE_SECONDS = 10.0  # for the batch script, which can requeue only a job that still runs
 _CALL_SECONDS = 20.0
 _RETRY_SECONDS, _REFRESH_SECONDS = 30.0, 300.0
@@ -19,10 +21,10 @@ _TIME_LEFT = re.compile(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)")
 def sources(environ: Mapping[str, str]) -> list[Source]:
     end = environ.get("SLURM_JOB_END_TIME", "")
     if end.isdecimal() and int(end):
-        return [Source(_NAME, lambda: int(end) - time.time() - _REQUEUE_SECONDS, 1.0)]
+        return [_source(lambda: int(end) - time.time() - _REQUEUE_SECONDS)]
     job = environ.get("SLURM_JOB_ID", "")
     if job.isdecimal() and (squeue := shutil.which("squeue", path=environ.get("PATH"))):
-        return [Source(_NAME, _Queue(squeue, job, environ).ask, 1.0, leader_only=True)]
+        return [_source(_Queue(squeue, job, environ).ask, leader_only=True)]
     return []
 
 

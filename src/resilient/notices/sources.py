@@ -55,9 +55,3 @@ def least_warnings(environ: Mapping[str, str]) -> dict[str, float]:
     found = {number.name: seconds for number, seconds in signals.defaults(environ).items()}
     found |= {source.name: source.least_warning for source in to_poll((), environ)}
     return {name: seconds for name, seconds in found.items() if seconds}
-
-
-def outlasts_a_restart(source: str, *, here: bool) -> bool:
-    """Whether this host's workers would only get the same notice again."""
-    passing = source in signal.Signals.__members__ or source.startswith(("the file", "an earlier"))
-    return source.endswith("time limit") or (here and not passing)

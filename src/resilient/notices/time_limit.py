@@ -5,8 +5,9 @@ from datetime import timedelta
 
 from resilient.notices import process
 from resilient.notices.polling import Source
+from resilient.protocol.messages import Recurs
 
 
 def source(limit: timedelta) -> Source:
     deadline = time.monotonic() - process.age() + limit.total_seconds()
-    return Source("the time limit", lambda: deadline - time.monotonic())
+    return Source("the time limit", lambda: deadline - time.monotonic(), recurs=Recurs.EVERYWHERE)

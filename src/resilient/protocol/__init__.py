@@ -1,1 +1,1 @@
-"""Decisions, with no input, output or clock: tests can drive them in any order."""
+"""Every decision, with no thread, I/O or clock. `worker.Worker` is the way in."""

@@ -5,39 +5,24 @@ other until it has the decision. The target is the largest report plus one, so i
 everyone. See docs/architecture.md.
 """
 
-import enum
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-
-class Task(enum.IntEnum):
-    """What to do at a boundary. A larger task includes the smaller ones."""
-
-    NOTHING = 0
-    SAVE = 1
-    HEED_NOTICE = 2  # save, and vote on whether to stop
-
-
-@dataclass(frozen=True)
-class Report:
-    passed: int
-    task: Task
-
-
-@dataclass(frozen=True)
-class Order:
-    target: int
-    task: Task
+from resilient.protocol.messages import Deadline, Order, Report, Task
 
 
 def decide(reports: Sequence[Report]) -> Order:
     """The leader's decision on a round."""
-    return Order(max(r.passed for r in reports) + 1, max(r.task for r in reports))
+    deadlines = (report.deadline for report in reports if report.deadline)
+    return Order(
+        max(report.passed for report in reports) + 1,
+        max(report.task for report in reports),
+        min(deadlines, key=lambda deadline: deadline.seconds_left, default=None),
+    )
 
 
 class Agreement:
-    """One worker's side. Boundaries are numbered from 0; the caller holds a lock around calls."""
+    """One worker's side. Boundaries are numbered from 0."""
 
     def __init__(self) -> None:
         self.passed = -1
@@ -55,10 +40,10 @@ class Agreement:
         """Whether something is wanted that no order covers yet."""
         return self.wanted > max((o.task for o in self.orders), default=Task.NOTHING)
 
-    def report(self) -> Report:
+    def report(self, deadline: Deadline | None = None) -> Report:
         """Answers the open round. No boundary is passed until `accept`."""
         self.reported = True
-        return Report(self.passed, self.wanted if self.needs_round else Task.NOTHING)
+        return Report(self.passed, self.wanted if self.needs_round else Task.NOTHING, deadline)
 
     def accept(self, order: Order) -> None:
         if not self.reported or order.target <= self.passed:

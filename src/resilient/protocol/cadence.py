@@ -16,13 +16,10 @@ def save_interval(save_seconds: float, seconds_run: float, losses: int) -> float
     return max(min(best, _LONGEST), _SHORTEST, 4 * save_seconds)
 
 
-def hold_interval(snapshot_seconds: float, size: int, step_seconds: float, current: int) -> int:
-    """The steps between refreshes of the held state that keep their cost within the budget.
+def hold_interval(refresh_seconds: float, size: int, age: float = math.inf) -> float:
+    """The seconds between refreshes of the held copy that keep their cost within the budget.
 
-    It is a power of two, so that workers agree on most refreshes even while it changes.
+    The first measures, taken among imports and tracing, are far too high. So they can at most
+    double the `age`, which is the time from the first refresh to the last.
     """
-    cost = snapshot_seconds + size / _COPIED_BYTES_PER_SECOND
-    least = max(cost / (_HOLD_BUDGET * max(step_seconds, 1e-6)), 1)
-    if least <= current < 3 * least:  # Noise shouldn't cost a round of agreement.
-        return current
-    return int(2 ** math.ceil(math.log2(least)))
+    return min(refresh_seconds / _HOLD_BUDGET, age) + size / _COPIED_BYTES_PER_SECOND / _HOLD_BUDGET

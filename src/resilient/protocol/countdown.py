@@ -3,16 +3,9 @@
 import math
 from collections import deque
 
-# A process can't time its own exit, so this is an allowance: an interpreter that holds TensorFlow
-# takes about 1 s.
-EXIT_SECONDS = 2.0
-# With no grace period we aren't told when the kill comes. Most schedulers allow 30 s.
-_ASSUMED_GRACE = 20.0
+from resilient.protocol import limits
+
 _SAVE_MARGIN = 1.25
-# How long a call of the storage may fail or hang:
-_PATIENCE = 600.0
-_LAST_PATIENCE = 1.0  # once it is time to exit
-_GUESSED_LAST_PATIENCE = 10.0  # the same, where the kill may well come later than we assume
 
 
 class Countdown:
@@ -23,13 +16,14 @@ class Countdown:
         self._grace_is_known = False
         # Long enough to span the waits of workers that only meet every few steps.
         self._steps: deque[float] = deque(maxlen=64)
-        self._saves: deque[float] = deque(maxlen=3)
-        self._saving_since = math.inf
+        self._urgent_saves: deque[float] = deque(maxlen=3)
+        self._gentle_save = 0.0
+        self._urgent_since = math.inf
 
     def notice(self, now: float, seconds_left: float) -> None:
         """Takes a notice, where 0 means that no grace period is known. Only earlier ones count."""
         self.deadline = min(self.deadline, now + seconds_left)
-        killed_at = now + (seconds_left or _ASSUMED_GRACE)
+        killed_at = now + (seconds_left or limits.ASSUMED_GRACE)
         if killed_at < self._killed_at:
             self._killed_at, self._grace_is_known = killed_at, bool(seconds_left)
 
@@ -38,32 +32,45 @@ class Countdown:
 
     def must_leave(self, now: float) -> bool:
         """Whether no time is left for storage that doesn't work."""
-        return self.until_killed(now) <= EXIT_SECONDS + _LAST_PATIENCE / 2
+        return self.until_killed(now) <= limits.EXIT + limits.STORAGE_AT_DEADLINE / 2
 
     def storage_patience(self, now: float) -> float:
         """How long a call of the storage may fail or hang. Quick calls go on past the deadline."""
         if not self.must_leave(now):
-            return _PATIENCE
-        return _LAST_PATIENCE if self._grace_is_known else _GUESSED_LAST_PATIENCE
+            return limits.STORAGE
+        known = self._grace_is_known
+        return limits.STORAGE_AT_DEADLINE if known else limits.STORAGE_AT_ASSUMED_DEADLINE
 
     def measured_step(self, seconds: float) -> None:
         self._steps.append(seconds)
 
-    def began_save(self, now: float) -> None:
-        self._saving_since = now
+    def saving_urgently(self, since: float) -> None:
+        """Infinity means that no such save is under way."""
+        self._urgent_since = since
 
-    def measured_save(self, seconds: float) -> None:
-        self._saves.append(seconds)
-        self._saving_since = math.inf
+    def measured_save(self, seconds: float, *, urgent: bool = True) -> None:
+        """A save that isn't urgent leaves the cores to training, and may take many times as long.
+        So it only shows what an urgent one takes at most."""
+        if urgent:
+            self._urgent_saves.append(seconds)
+        else:
+            self._gentle_save = seconds
+            self._urgent_saves = deque((min(each, seconds) for each in self._urgent_saves), 3)
+
+    @property
+    def _measured_save(self) -> float:
+        return _SAVE_MARGIN * max(self._urgent_saves, default=self._gentle_save)
 
     def save_seconds(self, now: float) -> float:
-        """What to allow for a save. One under way takes at least as long as it has so far."""
-        return _SAVE_MARGIN * max(0.0, now - self._saving_since, *self._saves)
+        """What to allow for an urgent save. One under way takes as long as it has so far."""
+        return max(self._measured_save, _SAVE_MARGIN * (now - self._urgent_since))
 
     def _spare(self, now: float) -> float:
         """The time until the last save must be called for."""
+        if self.deadline == math.inf:
+            return math.inf
         # Two steps: the one under way, and one more that a faster worker may have begun.
-        reserve = 2 * max(self._steps, default=0.0) + self.save_seconds(now) + EXIT_SECONDS
+        reserve = 2 * max(self._steps, default=0.0) + self.save_seconds(now) + limits.EXIT
         return self.deadline - now - reserve
 
     def expires(self, now: float) -> bool:
@@ -79,16 +86,20 @@ class Countdown:
 
     def can_save_in_background(self, now: float) -> bool:
         """Whether a save begun now is known to end before the last one is due."""
-        return bool(self._saves) and self.can_train_on(now)
+        return bool(self._measured_save) and self.can_train_on(now)
 
     def must_rescue(self, now: float, in_step_for: float, workers: int) -> bool:
-        """Whether to give up on the step under way, while one worker can still write everything."""
-        left = self.until_killed(now) - EXIT_SECONDS
-        step = max(self._steps, default=0.0)
+        """Whether to give up on the step under way, and have one worker write the held copy."""
+        left = self.until_killed(now) - limits.EXIT
         # A save under way may be held up by an outage, which a rescue would not get past either.
-        save = _SAVE_MARGIN * max(self._saves) if self._saves else self.save_seconds(now)
-        # A step of the usual length ends in time, as the reserve allows for it, unless the notice
-        # came too late for that.
-        hopeless = step - in_step_for > self.until_killed(now) - save
-        overdue = in_step_for > max(2 * step, 0.5) or (hopeless and in_step_for > 0)
-        return overdue and left < workers * save
+        save = self._measured_save or self.save_seconds(now)
+        rescue = workers * save
+        if left >= rescue:
+            return False
+        usual = max(self._steps, default=0.0)
+        if in_step_for > max(2 * usual, limits.OVERDUE_STEP):
+            # We expect an overdue step to take as long again. Once even the agreed save would be
+            # too late, a rescue is the only chance.
+            return rescue < in_step_for + save or left < save
+        agreed = usual - in_step_for + save
+        return rescue < agreed and agreed > self.until_killed(now)

@@ -4,10 +4,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
+import numpy as np
 import tensorflow as tf
+import xxhash
 
 from resilient.errors import ConfigError
-from resilient.runtime import keras_private
 
 
 class Input(tf.distribute.DistributedDataset):
@@ -15,7 +16,6 @@ class Input(tf.distribute.DistributedDataset):
 
     def __init__(self) -> None:
         self._drawn = 0
-        keras_private.accept_input(Input)
         inputs.add(self)
 
     def __iter__(self) -> Self:
@@ -56,3 +56,15 @@ class Input(tf.distribute.DistributedDataset):
 
 
 inputs: "weakref.WeakSet[Input]" = weakref.WeakSet()  # all that are alive
+
+
+def fingerprint(batches: list[Any]) -> str:
+    digest = xxhash.xxh3_64()
+    for tensor in tf.nest.flatten(batches, expand_composites=True):
+        if isinstance(tensor, tf.Tensor) and tensor.dtype not in (tf.variant, tf.resource):
+            digest.update(f"{tensor.dtype.name}{tensor.shape.as_list()}".encode())
+            if tensor.dtype == tf.string:
+                digest.update(tf.io.serialize_tensor(tensor).numpy())
+            else:
+                digest.update(np.asarray(tensor).tobytes())
+    return digest.hexdigest()

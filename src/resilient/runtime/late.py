@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from resilient.errors import ConfigError
-from resilient.runtime import keras_private, private
+from resilient.runtime import private
 from resilient.runtime.walk import Found, Kind, attribute_key, tensorflow_variable, walk
 
 
@@ -19,7 +19,8 @@ def describe(found: Found, initial: Found) -> dict[str, Any]:
     names = {id(variable.value): name for name, variable in found.variables.items()}
     optimizers = {
         name: [
-            names[id(tensorflow_variable(v))] for v in keras_private.trained_variables(optimizer)
+            names[id(tensorflow_variable(v))]
+            for v in private.keras_attribute(optimizer, "_trainable_variables")
         ]
         for name, optimizer in found.optimizers.items()
         if optimizer.built

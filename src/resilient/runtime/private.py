@@ -1,7 +1,8 @@
-"""Every use of TensorFlow's private API."""
+"""Every use of TensorFlow's private API, and of what is private to Keras's variables."""
 
 import collections
 import contextlib
+import importlib
 import re
 from collections.abc import Callable
 from typing import Any
@@ -15,10 +16,11 @@ from tensorflow.python.trackable.autotrackable import AutoTrackable
 from tensorflow.python.trackable.base import Trackable
 from tensorflow.python.trackable.data_structures import NoDependency
 
-from resilient.errors import PeerLostError
+from resilient.errors import ConfigError, PeerLostError
 
 PlainVariable = ResourceVariable  # what distributed and Keras variables are made of
 
+_CHECK_KEY = 1 << 30  # far above the keys that TensorFlow hands out
 _SIGTERM_KEY = "TF_DEFAULT_PREEMPTION_NOTICE_KEY"
 _FROM_A_PEER = re.compile(
     r"Collective ops is aborted|could be from a previous operation|NCCL"
@@ -91,6 +93,20 @@ class CoordinationService:
         except tf.errors.OpError:
             return False
         return True
+
+    def check_collectives(self) -> None:
+        """Raises if any collective of this process has failed, since that aborts all later ones."""
+        with tf.device("CPU:0"):
+            key = _CHECK_KEY + self.rank  # of a group that has only this worker
+            tf.raw_ops.CollectiveReduceV2(
+                input=0,
+                group_size=1,
+                group_key=key,
+                instance_key=key,
+                ordering_token=[],
+                merge_op="Add",
+                final_op="Id",
+            )
 
     def abort_collectives(self, message: str) -> None:
         self._context.abort_collective_ops(tf.errors.ABORTED, message)
@@ -174,6 +190,26 @@ def serialize(resource: Any) -> dict[str, tuple[str, bytes]]:
 def deserialize(resource: Any, state: dict[str, tuple[str, bytes]]) -> None:
     tensors = {k: tf.io.parse_tensor(raw, tf.as_dtype(dtype)) for k, (dtype, raw) in state.items()}
     resource._restore_from_tensors(tensors)
+
+
+def moved(what: str) -> ConfigError:
+    version = importlib.import_module("keras").__version__
+    return ConfigError(
+        f"Keras {version} has no {what}, which resilient relies on. Install Keras 3.16, which it "
+        "was tested with, or a newer release of resilient."
+    )
+
+
+def keras_attribute(owner: Any, name: str) -> Any:
+    try:
+        return getattr(owner, name)
+    except AttributeError:
+        raise moved(f"{type(owner).__name__}.{name}") from None
+
+
+def inner_variable(variable: Any) -> Any:
+    """Unlike a Keras variable's `value`, never a cast copy or a stand-in."""
+    return keras_attribute(variable, "_value")
 
 
 class AttachmentWatch:

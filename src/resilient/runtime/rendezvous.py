@@ -19,12 +19,12 @@ import xxhash
 from resilient.cluster import Cluster, network
 from resilient.errors import ConfigError
 from resilient.log import listing, log
+from resilient.protocol import limits
 
 _POLL = 0.1
 _DNS_POLL = 0.5
 _LONGEST_LINE = 4096
 _NAMED = 20
-_SILENCE_SECONDS = 5.0
 
 
 def time_limit(given: float | None) -> float:
@@ -32,7 +32,7 @@ def time_limit(given: float | None) -> float:
     name, value = "join_timeout", given
     if value is None:
         name = "RESILIENT_JOIN_TIMEOUT"
-        text = os.environ.get(name, "").strip() or "600"
+        text = os.environ.get(name, "").strip() or str(limits.JOIN)
         try:
             value = float(text)
         except ValueError:
@@ -86,13 +86,8 @@ def listens(address: str) -> bool:
     return False
 
 
-def _split(address: str) -> tuple[str, int]:
-    host, port = address.rsplit(":", 1)
-    return host.strip("[]"), int(port)
-
-
 def _connect(address: str) -> socket.socket:
-    connection = socket.create_connection(_split(address), timeout=2)
+    connection = socket.create_connection((network.host_of(address), network.port_of(address)), 2)
     if connection.getsockname() == connection.getpeername():  # A free local port can dial itself.
         connection.close()
         raise ConnectionRefusedError
@@ -140,7 +135,7 @@ def _serve(address: str) -> socket.socket:
     both = socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both else socket.AF_INET
     try:
-        port = _split(address)[1]
+        port = network.port_of(address)
         return socket.create_server(("", port), family=family, backlog=4096, dualstack_ipv6=both)
     except OSError as error:
         raise ConfigError(
@@ -185,7 +180,7 @@ def _ask_leader(cluster: Cluster) -> Iterator[dict[str, Any]]:
         connection.settimeout(_POLL)
         _send(connection, {"cluster": _identity(cluster), "rank": cluster.rank})
         heard, text = time.monotonic(), b""
-        while time.monotonic() < heard + _SILENCE_SECONDS and len(text) < _LONGEST_LINE:
+        while time.monotonic() < heard + limits.ROLL_CALL_SILENCE and len(text) < _LONGEST_LINE:
             try:
                 data = connection.recv(_LONGEST_LINE)
             except TimeoutError:

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from resilient.errors import CheckpointError, ConfigError
-from resilient.log import listing, log
+from resilient.log import listing, log, warn_inexact
 from resilient.runtime import feed, late, private, strategy
 from resilient.runtime.walk import Found, Variable, walk
 from resilient.store.arrays import OBJECT, Array, Role, Snapshot
@@ -35,7 +35,7 @@ class State:
         """After the first step, which shows what the training draws from."""
         saved = [stateful.get for stateful in self._find().objects.values()]
         if any(each._drawn > n and each.get_state not in saved for each, n in self._draws.items()):
-            log.warning(
+            warn_inexact(
                 "The first step drew from a resilient.data input that is not in state, so it will "
                 "start again from its first batch after every restart. Add it to state."
             )

@@ -1,4 +1,4 @@
-"""`init()`: meeting the other workers and making the strategy."""
+"""Meeting the other workers and making the strategy."""
 
 import contextlib
 import os
@@ -15,30 +15,20 @@ from resilient.cluster import Cluster, network, slurm
 from resilient.errors import RESTART_CODE, ConfigError, Preempted
 from resilient.log import log
 from resilient.notices import signals
-from resilient.runtime import devices, keras_workers, private, rendezvous
+from resilient.protocol import limits
+from resilient.runtime import devices, private, rendezvous
 
 _TOO_LATE = (
     "TensorFlow's runtime was started before resilient.init(), and several workers can only be "
     "connected before that. Move resilient.init() to just below the imports: above anything that "
     "makes a tensor, variable, dataset, layer or model, also in the modules that you import."
 )
-_PATIENCE_AFTER_NOTICE = 10.0
-_LEADER_SECONDS = 60.0
-_CONNECT_SECONDS = 120
 
 _made: tf.distribute.Strategy | None = None
 _of_state: tf.distribute.Strategy | None = None
 
 
-def init(*, join_timeout: float | None = None) -> tf.distribute.MultiWorkerMirroredStrategy:
-    """Finds the cluster, starts watching for SIGTERM, and returns the strategy.
-
-    Call it before TensorFlow runs any op. Later calls return the same strategy.
-
-    Args:
-        join_timeout: The seconds to wait for all workers to start. By default
-            RESILIENT_JOIN_TIMEOUT, or else 600.
-    """
+def make(join_timeout: float | None) -> tf.distribute.MultiWorkerMirroredStrategy:
     global _made
     join_timeout = rendezvous.time_limit(join_timeout)
     if _made is None:
@@ -46,7 +36,6 @@ def init(*, join_timeout: float | None = None) -> tf.distribute.MultiWorkerMirro
         several = len(cluster.workers) > 1
         if cluster._evaluator:  # It has nothing to save, so a signal may simply end it.
             _made = _create(cluster)
-            keras_workers.enable()
             return _made
         if not several and (doubt := slurm.doubt(os.environ)):
             log.warning("%s", doubt)
@@ -60,7 +49,6 @@ def init(*, join_timeout: float | None = None) -> tf.distribute.MultiWorkerMirro
             _restart_if_a_peer_is_lost()
         _made = _join(cluster, join_timeout) if several else _create(cluster)
         signals.watch()
-        keras_workers.enable()
         hooks.observer.reached("build")
     return _made
 
@@ -96,9 +84,9 @@ def _join(cluster: Cluster, timeout: float) -> tf.distribute.MultiWorkerMirrored
     devices.claim(tf.config, cluster, os.environ)  # slow with GPUs, so before anyone waits for us
     os.environ.update(network.proxy_bypass(cluster.workers, os.environ))
     rendezvous.meet(cluster, timeout, _leave_if_noticed)
-    with _killed_after(_CONNECT_SECONDS):
+    with _killed_after(limits.CONNECT):
         # TensorFlow backs off for a second or more when the leader isn't there at its first try.
-        limit = time.monotonic() + _LEADER_SECONDS
+        limit = time.monotonic() + limits.LEADER
         while cluster.rank and not rendezvous.listens(cluster.workers[0]):
             if time.monotonic() > limit:
                 log.warning("The leader went away after the roll call; exiting to be restarted.")
@@ -114,7 +102,7 @@ def _join(cluster: Cluster, timeout: float) -> tf.distribute.MultiWorkerMirrored
 
 
 def _leave_if_noticed() -> None:
-    if signals.inbox and time.monotonic() > signals.inbox[0].received + _PATIENCE_AFTER_NOTICE:
+    if signals.inbox and time.monotonic() > signals.inbox[0].received + limits.JOIN_AFTER_NOTICE:
         log.info("Notice received before all workers had joined; there is nothing to save.")
         raise Preempted(RESTART_CODE)
 

@@ -18,7 +18,7 @@ import numpy as np
 import tensorflow as tf
 
 from resilient.errors import ConfigError
-from resilient.runtime import keras_private, private
+from resilient.runtime import private
 
 
 class Kind(enum.Enum):
@@ -119,7 +119,7 @@ def walk(roots: Mapping[str, Any], *, strict: bool = True) -> Found:
 
 def tensorflow_variable(variable: Any) -> tf.Variable:
     """The variable inside one of Keras 3's."""
-    return variable if isinstance(variable, tf.Variable) else keras_private.inner_variable(variable)
+    return variable if isinstance(variable, tf.Variable) else private.inner_variable(variable)
 
 
 def attribute_key(attribute: str) -> str:

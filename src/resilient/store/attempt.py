@@ -8,15 +8,14 @@ import re
 import secrets
 import time
 
-from resilient.errors import ConfigError, RefusedError
+from resilient.errors import ConfigError, OutageError, RefusedError
+from resilient.log import log
+from resilient.protocol import limits
 from resilient.store import run, threads
-from resilient.store.lease import Lease, Pace
+from resilient.store.lease import Lease
 from resilient.store.objects import Objects, is_url
 from resilient.store.run import ATTEMPTS, Checkpoint
 
-VISIBLE_SECONDS = 10.0  # how long a file may take to show on another host
-# The silence is long, so that a job whose storage pauses keeps its directory.
-_PACE = Pace(beat=2.0, watch=5.0, silence=30.0)
 _NUMBERED = re.compile(rf"{re.escape(ATTEMPTS)}/(\d{{1,18}})/")
 
 
@@ -26,7 +25,7 @@ class Attempt:
         self.number = number
         self.token = token
         self.folder = f"{ATTEMPTS}/{number}"
-        self.lease = Lease(objects, self.folder, _PACE)
+        self.lease = Lease(objects, self.folder, limits.ATTEMPT_LEASE)
         self._mark = f"{self.folder}/token-{token}"  # in a name, so that one listing shows it
         self._needs: dict[str, set[str] | None] = {}
 
@@ -35,7 +34,7 @@ class Attempt:
         """Takes the directory, on the leader, for an attempt numbered higher than `after`."""
         for _ in range(2):  # A number may be lost to an empty file that a failed call of ours left.
             last = _newest(objects.list(f"{ATTEMPTS}/"))
-            holder = Lease(objects, f"{ATTEMPTS}/{last}", _PACE)
+            holder = Lease(objects, f"{ATTEMPTS}/{last}", limits.ATTEMPT_LEASE)
             if last and holder.is_live():
                 raise _in_use(objects, holder.holder())
             attempt = cls(objects, max(after, last) + 1, secrets.token_hex(8))
@@ -63,7 +62,7 @@ class Attempt:
 
     def join(self, rank: int) -> None:
         """Checks that this worker sees the leader's directory, and can write to it."""
-        limit = time.monotonic() + VISIBLE_SECONDS
+        limit = time.monotonic() + limits.VISIBLE
         while self._mark not in self.objects.list(self._mark):
             if time.monotonic() > limit:
                 raise ConfigError(
@@ -74,19 +73,20 @@ class Attempt:
             time.sleep(0.05)
         self.objects.create(f"{self.folder}/worker-{rank}", b".", durable=False)
 
-    def is_current(self) -> bool:
-        return self._is_newest(self.objects.list(f"{ATTEMPTS}/"))
+    def is_current(self, objects: Objects | None = None) -> bool:
+        return self._is_newest((objects or self.objects).list(f"{ATTEMPTS}/"))
 
     def _is_newest(self, names: list[str]) -> bool:
         return _newest(names) == self.number and self._mark in names
 
-    def prune(self, newest: Checkpoint, keep: int, seconds: float) -> None:
-        """Removes old checkpoints, after the commit of `newest`. A call may take `seconds`."""
-        objects = self.objects.with_patience(lambda: min(seconds, self.objects.patience()))
+    def prune(self, newest: Checkpoint, keep: int) -> None:
+        """Removes old checkpoints, after the commit of `newest`."""
+        objects = self.objects.with_patience(lambda: min(limits.PRUNE, self.objects.patience()))
         self._needs[newest.name] = set(newest.files)
-        run.prune(
-            objects, newest, keep, Attempt(objects, self.number, self.token).is_current, self._needs
-        )
+        try:
+            run.prune(objects, newest, keep, lambda: self.is_current(objects), self._needs)
+        except (OutageError, RefusedError) as error:
+            log.warning("Could not remove an old checkpoint: %s", error)
 
 
 def check_conditional_writes(objects: Objects, name: str) -> None:
@@ -110,7 +110,7 @@ def unwritable(objects: Objects, error: RefusedError) -> ConfigError:
 
 def looks_live(objects: Objects) -> bool:
     last = _newest(objects.list(f"{ATTEMPTS}/"))
-    return bool(last) and Lease(objects, f"{ATTEMPTS}/{last}", _PACE).looks_live()
+    return bool(last) and Lease(objects, f"{ATTEMPTS}/{last}", limits.ATTEMPT_LEASE).looks_live()
 
 
 def _newest(names: list[str]) -> int:

@@ -13,12 +13,12 @@ from typing import Any
 
 import tensorstore
 
+from resilient.protocol import limits
 from resilient.store.driver import Chunk, Lasting, Passing
 
 Names = list[str]
 
 # A request that takes longer is made again, since a connection can die with no word.
-_REQUEST_SECONDS = 20.0
 _SLOWEST_BYTES_PER_SECOND = 2e5
 _ABSENT = b"\x02"  # TensorStore's generation of an object that doesn't exist
 _NO_RETRIES = {"max_retries": 0}  # TensorStore's own would go on for 15 minutes.
@@ -47,12 +47,12 @@ class Bucket:
     @functools.cached_property
     def _store(self) -> Any:
         try:
-            return _await(tensorstore.KvStore.open(self._spec), _REQUEST_SECONDS)
+            return _await(tensorstore.KvStore.open(self._spec), limits.REQUEST)
         except ValueError as error:
             raise Lasting(_cause(error)) from None
 
     def _request(self, send: Callable[[Any], Any], size: int = 0) -> Any:
-        limit = _REQUEST_SECONDS + size / _SLOWEST_BYTES_PER_SECOND
+        limit = limits.REQUEST + size / _SLOWEST_BYTES_PER_SECOND
         try:
             result = _await(send(self._store), limit)
             self._has_answered = True

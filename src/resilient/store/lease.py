@@ -8,22 +8,17 @@ import re
 import secrets
 import threading
 import time
-from typing import Any, NamedTuple
+from typing import Any
 
 from resilient.errors import OutageError, RefusedError
 from resilient.log import log
+from resilient.protocol.limits import Pace
 from resilient.store.objects import Objects
 from resilient.store.process import Process
 
 _BEAT = re.compile(r"beat-(\d+)")  # with the Unix time in milliseconds
 _POLL = 0.05
 _held: set[str] = set()  # the tokens of this process's leases
-
-
-class Pace(NamedTuple):
-    beat: float  # the seconds between signs of life
-    watch: float  # the least that a holder is watched for one
-    silence: float  # After this long with none, the holder is dead, frozen or cut off.
 
 
 class Lease:

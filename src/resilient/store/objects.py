@@ -13,16 +13,14 @@ from typing import TypeVar
 
 from resilient.errors import ConfigError, OutageError, RefusedError
 from resilient.log import log
+from resilient.protocol import limits
 from resilient.store import threads
 from resilient.store.disk import Disk
 from resilient.store.driver import Chunk, Driver, Lasting, Passing
 
 _Result = TypeVar("_Result")
 
-PATIENCE_SECONDS = 30.0  # for a call, with its retries, unless the caller sets another limit
 _SLOWEST_BYTES_PER_SECOND = 2e6  # A large call gets more time.
-# A call is in trouble when it has been failing, or has had no answer, for this long.
-_FAILING_SECONDS, _SILENT_SECONDS = 1.0, 5.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
 _TICK = 0.1
 _SMALL = 1 << 20
@@ -42,7 +40,7 @@ def locate(directory: str | os.PathLike[str]) -> str:
                 "resolve(). Give the URL as it is."
             )
         try:
-            return threads.start(lambda: os.path.realpath(path)).result(_SILENT_SECONDS)
+            return threads.start(lambda: os.path.realpath(path)).result(limits.SILENT)
         except TimeoutError:  # The mount hangs, which the first real call will report.
             return os.path.abspath(path)
     scheme, bucket, parts = url[1].lower(), url[2], [part for part in url[3].split("/") if part]
@@ -73,7 +71,7 @@ def _driver(location: str) -> Driver:
     return kind(name, "".join(f"{part}/" for part in parts))
 
 
-class _Trouble:
+class Trouble:
     """The calls that are in trouble now. An outage gets one warning, however many they are."""
 
     def __init__(self) -> None:
@@ -118,8 +116,8 @@ class Objects:
     location: str
     driver: Driver
     # The seconds that a call may take. It is asked again and again, as a notice may shorten them.
-    patience: Callable[[], float] = lambda: PATIENCE_SECONDS
-    _trouble: _Trouble = field(default_factory=_Trouble)
+    patience: Callable[[], float] = lambda: limits.STORAGE_AT_START
+    trouble: Trouble = field(default_factory=Trouble)
 
     @classmethod
     def at(cls, location: str) -> "Objects":
@@ -134,14 +132,6 @@ class Objects:
 
     def with_patience(self, patience: Callable[[], float]) -> "Objects":
         return dataclasses.replace(self, patience=patience)
-
-    @property
-    def in_trouble(self) -> bool:
-        return bool(self._trouble.calls)
-
-    @property
-    def seconds_in_trouble(self) -> float:
-        return self._trouble.seconds
 
     def read(self, name: str, most: int = _SMALL) -> bytes | None:
         """The object, or its last `most` bytes. None if there is none."""
@@ -192,14 +182,14 @@ class Objects:
             if age - extra > self.patience():
                 raise OutageError(f"{what} in {age:.0f} s: {cause}")
             if age - extra > trouble_after:
-                self._trouble.began(call, began, self.location, cause)
+                self.trouble.began(call, began, self.location, cause)
 
         cause = "no answer"
         try:
             while True:
                 future = threads.start(action)
                 while not concurrent.futures.wait([future], _TICK).done:
-                    overdue(cause, _SILENT_SECONDS, size / _SLOWEST_BYTES_PER_SECOND)
+                    overdue(cause, limits.SILENT, size / _SLOWEST_BYTES_PER_SECOND)
                 try:
                     result, worked = future.result(), True
                     return result
@@ -208,8 +198,8 @@ class Objects:
                 except Passing as error:
                     cause = str(error)
                 if pause > _FIRST_PAUSE:  # One failure says little, however late it came.
-                    overdue(cause, _FAILING_SECONDS)
+                    overdue(cause, limits.FAILING)
                 time.sleep(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE)
         finally:
-            self._trouble.ended(call, self.location, worked=worked)
+            self.trouble.ended(call, self.location, worked=worked)

@@ -3,8 +3,8 @@
 import math
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from resilient.store.manifest import Entry, Manifest, Piece
 from resilient.store.objects import Objects
 from resilient.store.run import Checkpoint
 
+_Result = TypeVar("_Result")
 _LARGEST_GAP = 1 << 20  # Reading unwanted bytes up to this many is cheaper than another request.
 _LARGEST_READ = 32 << 20
 _MOST_AT_ONCE = 16
@@ -46,25 +47,22 @@ def load(
 def _load(
     objects: Objects, found: list[Checkpoint], step: int | None, worker: int
 ) -> dict[str, np.ndarray]:
-    problems = []
-    for checkpoint in found:
-        if step not in (None, checkpoint.step):
-            continue
-        try:
-            manifest = checkpoint.manifest()
-            if worker not in range(manifest.workers):
-                raise CheckpointError(
-                    f"{checkpoint} has workers 0 to {manifest.workers - 1}, not {worker!r}."
-                )
-            check_files(checkpoint, manifest)
-            arrays = fetch(checkpoint, manifest.entries_of(worker))
-        except DamagedCheckpointError as error:
-            log.warning("Passing over %s: %s", checkpoint, error)
-            problems.append(f"{checkpoint.name}: {error}")
-            continue
+    def read(checkpoint: Checkpoint) -> dict[str, np.ndarray]:
+        manifest = checkpoint.manifest()
+        if worker not in range(manifest.workers):
+            raise CheckpointError(
+                f"{checkpoint} has workers 0 to {manifest.workers - 1}, not {worker!r}."
+            )
+        check_files(checkpoint, manifest)
+        arrays = fetch(checkpoint, manifest.entries_of(worker))
         named = (leaf for name, array in arrays.items() for leaf in leaves(name, array.value()))
         return {name: np.array(value) for name, value in named}
-    if problems:
+
+    damaged: dict[Checkpoint, str] = {}
+    wanted = [checkpoint for checkpoint in found if step in (None, checkpoint.step)]
+    if (arrays := newest(wanted, read, damaged)) is not None:
+        return arrays
+    if problems := [f"{checkpoint.name}: {why}" for checkpoint, why in damaged.items()]:
         raise CheckpointError(f"No usable checkpoint in {objects}:{listing(problems)}")
     if found:
         steps = sorted({checkpoint.step for checkpoint in found})
@@ -74,6 +72,38 @@ def _load(
     raise CheckpointError(
         f"{objects} holds no checkpoint. Give the directory that the run was given."
     )
+
+
+def newest(
+    found: Iterable[Checkpoint],
+    read: Callable[[Checkpoint], _Result | None],
+    damaged: dict[Checkpoint, str],
+) -> _Result | None:
+    """The first result that `read` gives. Those that it finds `damaged` are noted there."""
+    for checkpoint in found:
+        try:
+            if (result := read(checkpoint)) is not None:
+                return result
+        except DamagedCheckpointError as error:
+            if checkpoint not in damaged:
+                log.warning("Passing over %s, which is damaged or gone: %s.", checkpoint, error)
+            damaged[checkpoint] = str(error)
+    return None
+
+
+def last_saved(
+    objects: Objects, names: Collection[str], rank: int, size: int, *, rescues: bool = True
+) -> tuple[dict[str, Array], int]:
+    """A worker's values of `names` in the newest checkpoint that gives them, and its step."""
+
+    def read(checkpoint: Checkpoint) -> tuple[dict[str, Array], int] | None:
+        manifest = checkpoint.manifest()
+        if manifest.workers != size or (manifest.kind == "rescue" and not rescues):
+            return None
+        entries = [entry for entry in manifest.entries_of(rank) if entry.name in names]
+        return fetch(checkpoint, entries), manifest.step
+
+    return newest(run.checkpoints(objects) if names else (), read, {}) or ({}, 0)
 
 
 def check_files(checkpoint: Checkpoint, manifest: Manifest) -> None:

@@ -6,7 +6,7 @@ Folders are never renamed, so a small file in a folder says when it is no checkp
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from resilient import hooks
@@ -22,7 +22,7 @@ DRAFT = "draft.json"  # from before the first byte of a save until just after it
 PRUNED = "pruned.json"  # from before the first file is deleted
 DAMAGED = "damaged.json"
 
-_FOLDER_NAME = re.compile(r"step-(\d{8,})(?:\.([1-9]\d*))?")
+_FOLDER_NAME = re.compile(r"step-\d{8,}(\.[1-9]\d*)?")
 
 
 def resolve(directory: str | os.PathLike[str], *, train: bool = False) -> Objects:
@@ -44,6 +44,11 @@ class Checkpoint:
     revision: int  # It counts the saves of one step, finished or not.
     objects: Objects = field(compare=False)
     files: frozenset[str] = field(default=frozenset(), compare=False)  # when it was listed
+
+    @classmethod
+    def named(cls, name: str, objects: Objects, files: Iterable[str] = ()) -> "Checkpoint":
+        step, _, revision = name.removeprefix("step-").partition(".")
+        return cls(int(step), int(revision or 0), objects, frozenset(files))
 
     @property
     def name(self) -> str:
@@ -85,9 +90,9 @@ def folders(objects: Objects, step: int | None = None) -> list[Checkpoint]:
         folder, _, file = name.partition("/")
         files[folder].add(file)
     found = [
-        Checkpoint(int(match[1]), int(match[2] or 0), objects, frozenset(files[match[0]]))
-        for match in map(_FOLDER_NAME.fullmatch, files)
-        if match and files[match[0]] != {""}
+        Checkpoint.named(name, objects, files[name])
+        for name in filter(_FOLDER_NAME.fullmatch, files)
+        if files[name] != {""}
     ]
     return sorted((c for c in found if step in (None, c.step) and c.name in files), reverse=True)
 

@@ -1,4 +1,4 @@
-"""Threads for storage calls. They are daemons, so that a hung mount can't hold up the exit."""
+"""Threads for calls that may hang. They are daemons, so that they can't hold up the exit."""
 
 import threading
 from collections import deque
@@ -10,7 +10,7 @@ _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 
-def start(action: Callable[[], _Result]) -> Future[_Result]:
+def start(action: Callable[[], _Result], name: str = "storage") -> Future[_Result]:
     future: Future[_Result] = Future()
 
     def run() -> None:
@@ -19,7 +19,7 @@ def start(action: Callable[[], _Result]) -> Future[_Result]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name="resilient-storage", daemon=True).start()
+    threading.Thread(target=run, name=f"resilient-{name}", daemon=True).start()
     return future
 
 

@@ -1,10 +1,11 @@
 """Writing one checkpoint: claim a folder, write the data and the index, and commit."""
 
 import dataclasses
+import functools
 import importlib
 import json
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
 
 from resilient import hooks
@@ -43,9 +44,13 @@ class Draft:
         revision = max((folder.revision for folder in run.folders(objects, step)), default=-1) + 1
         while True:
             draft = cls(attempt, step, revision, token)
+            mark = draft.folder.key(DRAFT)
             # The first durable file in the folder takes this name to the disk with it.
-            if objects.create(draft.folder.key(DRAFT), draft._mark(), durable=False):
-                return draft
+            if objects.create(mark, draft._mark(), durable=False):
+                # If we were frozen since the listing, a whole save may have come and gone here.
+                if set(objects.list(draft.folder.key(""))) <= {mark, draft.folder.key("")}:
+                    return draft
+                objects.delete(mark)
             revision += 1
 
     def _mark(self) -> bytes:
@@ -58,16 +63,24 @@ class Draft:
     def lay_out_own(self, arrays: Mapping[str, Array], worker: int, label: str = "own") -> Layout:
         return Layout(arrays, range(worker, worker + 1), f"{self.token}-{label}", worker)
 
-    def write(self, layouts: Iterable[Layout], writer: int, *, urgent: bool = True) -> None:
-        """Writes `writer`'s files durably. Unless `urgent`, it leaves the cores to training."""
+    def write(
+        self, layouts: Iterable[Layout], writer: int, urgent: Callable[[], bool] = lambda: True
+    ) -> None:
+        """Writes `writer`'s files durably. Until it is `urgent`, it leaves training its cores."""
         files: dict[str, list[Chunk]] = {}
         sizes: dict[str, int] = {}
         for layout in layouts:
             files |= layout.files_of(writer)
             sizes |= layout.sizes
         fitting = int(sum(sizes.values()) * _SHARE_IN_FLIGHT / max(sizes.values(), default=1))
-        at_once = self._objects.driver.writes_at_once(fitting, urgent)
-        threads.each(lambda file: self._create(file, *files[file]), files, at_once)
+
+        def create(file: str, gently: bool) -> None:
+            if not (gently and urgent()):
+                self._create(file, *files.pop(file))
+
+        for gently in (True, False)[urgent() :]:
+            at_once = self._objects.driver.writes_at_once(fitting, not gently)
+            threads.each(functools.partial(create, gently=gently), list(files), at_once)
 
     def write_index(self, entries: list[Entry], arrays: Mapping[str, Array]) -> None:
         """Writes Orbax's view of worker 0's `entries`. `arrays` are the ones that we hold."""

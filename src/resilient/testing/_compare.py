@@ -2,9 +2,11 @@
 
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from resilient.errors import CheckpointError
 from resilient.log import listing
@@ -15,7 +17,14 @@ from resilient.store.read import check_files, fetch
 from resilient.testing._faults import Fault
 from resilient.testing._run import Run, run
 
-Key = tuple[str, int]
+
+class Final(NamedTuple):
+    """One worker's state at the end of a loop."""
+
+    step: int
+    values: dict[str, Any]
+    trainable: Sequence[str] = ()
+    strays: Sequence[str] = ()  # the names, among `values`, of variables that are not in state
 
 
 def differences(first: str | os.PathLike[str], second: str | os.PathLike[str]) -> list[str]:
@@ -24,27 +33,41 @@ def differences(first: str | os.PathLike[str], second: str | os.PathLike[str]) -
     If the checkpoints are of different steps, the list starts with "step". The insides of
     `tf.data` iterators aren't compared, as timing decides how far they have read ahead.
     """
-    (step, arrays), (other_step, others) = final_state(first), final_state(second)
-    a, b = (
-        {key: without_read_ahead(array).fingerprint for key, array in each.items()}
-        for each in (arrays, others)
-    )
-    names = sorted({name for (name, _), _ in a.items() ^ b.items()})
-    return names if step == other_step else ["step", *names]
+    return differing(_finals(first), _finals(second))
 
 
-def final_state(directory: str | os.PathLike[str]) -> tuple[int, dict[Key, Array]]:
-    """The step of the newest checkpoint, and each worker's value of each array in it."""
+def _finals(directory: str | os.PathLike[str]) -> dict[int, Final]:
     found = run_directory.checkpoints(run_directory.resolve(directory))
     if not found:
         raise CheckpointError(f"{directory} holds no checkpoint. Does the script use resilient?")
     manifest = found[0].manifest()
     check_files(found[0], manifest)
-    arrays: dict[Key, Array] = {}
-    for rank in range(manifest.workers):
-        read = fetch(found[0], manifest.entries_of(rank))
-        arrays |= {(name, rank): array for name, array in read.items()}
-    return manifest.step, arrays
+    parts = (fetch(found[0], manifest.entries_of(rank)) for rank in range(manifest.workers))
+    values = ({n: without_read_ahead(array).value() for n, array in p.items()} for p in parts)
+    return {rank: Final(manifest.step, each) for rank, each in enumerate(values)}
+
+
+def differing(a: Mapping[Any, Final], b: Mapping[Any, Final], tolerance: float = 0) -> list[str]:
+    names: set[str] = set()
+    for key in a.keys() | b.keys():
+        mine, theirs = (run[key].values if key in run else {} for run in (a, b))
+        names |= mine.keys() ^ theirs.keys()
+        names |= {n for n in mine.keys() & theirs if not _alike(mine[n], theirs[n], tolerance)}
+    same_step = all(a[key].step == b[key].step for key in a.keys() & b.keys())
+    return ["step"] * (not same_step) + sorted(names)
+
+
+def _alike(a: Any, b: Any, tolerance: float) -> bool:
+    if tolerance and type(a) is type(b):
+        if isinstance(a, dict):
+            return a.keys() == b.keys() and all(_alike(a[key], b[key], tolerance) for key in a)
+        if isinstance(a, list | tuple):
+            return len(a) == len(b) and all(map(_alike, a, b, [tolerance] * len(a)))
+        if isinstance(a, float | np.ndarray | np.generic) and np.asarray(a).dtype.kind in "fcV":
+            x, y = (np.asarray(each).astype(complex) for each in (a, b))
+            return x.shape == y.shape and np.allclose(x, y, tolerance, tolerance, equal_nan=True)
+    one, other = (Array.of(v) if isinstance(v, np.ndarray) else Array.of_object(v) for v in (a, b))
+    return one.fingerprint == other.fingerprint
 
 
 def assert_resumes(

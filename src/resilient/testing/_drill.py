@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from resilient.errors import ConfigError
 from resilient.launch.policy import Outcome
@@ -16,6 +15,7 @@ from resilient.launch.process import Message, Parent
 from resilient.launch.warm import Starter
 from resilient.launch.worker import Request
 from resilient.store.arrays import unpack
+from resilient.testing._compare import Final
 from resilient.testing._faults import Fault
 from resilient.testing._run import Harness
 
@@ -47,6 +47,8 @@ class Pass(Harness):
         self.folder.mkdir()
         self.last_line = ""
         self.stand_ins: set[str] = set()
+        self.warnings: list[str] = []  # the first lines of those that the run may not be exact
+        self.approximate = False  # whether it resumed from stand-ins for lost values
         self.resumed: dict[int, set[int]] = {}  # by loop, the steps from which it trained on
         self._restored: tuple[int, int] | None = None
         self.fired = 0
@@ -101,6 +103,9 @@ class Pass(Harness):
                 self.stand_ins.update(names)
             case {"event": "restore", "loop": loop, "step": step}:
                 self._restored = loop, step
+                self.approximate |= message["approximate"]
+            case {"event": "inexact", "message": text}:
+                self.warnings.append(text.partition("\n")[0])
             case {"event": "step", "loop": loop, "step": step} if (loop, step) == self._restored:
                 self.resumed.setdefault(loop, set()).add(step)
             case {"event": "capped"}:
@@ -115,8 +120,10 @@ class Pass(Harness):
             worker.hurry()
         super().inject(fault)
 
-    def finals(self) -> dict[str, Any]:
-        return {path.name: unpack(path.read_bytes()) for path in self.folder.glob("final-*")}
+    def finals(self) -> dict[str, Final]:
+        return {
+            path.name: Final(*unpack(path.read_bytes())) for path in self.folder.glob("final-*")
+        }
 
     def trace(self, rank: int) -> dict[tuple[int, int], dict[str, str]]:
         """Checksums by loop and step. A step that was done again counts as it was done last."""

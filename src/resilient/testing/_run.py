@@ -175,7 +175,7 @@ class Harness(Supervisor):
                 )
                 if self._on_step and rank == 0:
                     self._on_step(message["step"])
-            case "opened":
+            case "opened" if message["path"]:
                 self.result._named.setdefault(message["loop"], set()).add(message["path"])
             case "ended":
                 self._current.exit_codes[rank] = message["code"]

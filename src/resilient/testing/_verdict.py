@@ -3,19 +3,17 @@
 import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from resilient.launch.tracing import STRAY
 from resilient.log import listing
 from resilient.runtime.read_ahead import LEFT_OUT
-from resilient.store.arrays import pack
+from resilient.testing._compare import differing
 from resilient.testing._drill import Drill, Pass, schedule
 
 # Records of a fit's training metrics, which a lost worker's share of them goes into.
 _FROM_METRICS = re.compile(r"callbacks/(History|CSVLogger)|logs$")
-_WARNING = re.compile(r"\] (.*(?:NOT EXACT|not in state|not resume exactly|HAVE DIVERGED).*)")
 _UNSAVED_RANDOMNESS = re.compile(
     r"tf\.random\.(normal|uniform|truncated_normal|shuffle|categorical|gamma|poisson)\("
     r"|tf\.nn\.dropout\(|tf\.image\.random_\w+\(|(np|numpy)\.random\.(?!default_rng|seed)[a-z]\w+\("
@@ -40,12 +38,12 @@ def verdict(drill: Drill, kinds: Sequence[str], count: int, seed: int) -> tuple[
     lines.append(
         f"faults: {rough.fired}; restarts: {restarts}; steps lost: {rough.result.steps_lost}"
     )
-    lines += dict.fromkeys(f"logged: {each}" for each in _WARNING.findall(rough.result.output))
+    lines += dict.fromkeys(f"logged: {each}" for each in rough.warnings)
     if not restarts:
         return [*lines, "FAILED: no fault led to a restart, so nothing was tested."], False
     if problem := rough.result._moving_directory():
         return [*lines, f"FAILED: {problem}"], False
-    names = _differing(calm, rough, drill.tolerance)
+    names = set(differing(calm.finals(), rough.finals(), drill.tolerance))
     # Statistics that a killed worker took with it don't decide how training goes on.
     lost = rough.stand_ins
     if excused := {n for n in names if n in lost or (lost and _FROM_METRICS.match(n))}:
@@ -66,7 +64,7 @@ def verdict(drill: Drill, kinds: Sequence[str], count: int, seed: int) -> tuple[
 
 def _explain(drill: Drill, calm: Pass, rough: Pass, names: set[str]) -> list[str]:
     again = drill.run("undisturbed again")
-    if unsteady := _differing(calm, again, drill.tolerance):
+    if unsteady := set(differing(calm.finals(), again.finals(), drill.tolerance)):
         names, first, cause = unsteady, _divergence(calm, again, unsteady), _UNSTEADY
         finding = "isn't deterministic even when undisturbed, so resuming can't be judged"
     else:
@@ -82,38 +80,13 @@ def _explain(drill: Drill, calm: Pass, rough: Pass, names: set[str]) -> list[str
 def _not_numbers(run: Pass) -> list[str]:
     finals = run.finals().values()
     return sorted(
-        {n for *_, values, weights in finals for n in weights if np.any(values[n] != values[n])}
+        {n for _, values, weights, _ in finals for n in weights if np.any(values[n] != values[n])}
     )
 
 
 def _iterators(run: Pass) -> list[str]:
-    items = (item for _, values, _ in run.finals().values() for item in values.items())
+    items = (item for final in run.finals().values() for item in final.values.items())
     return sorted({name for name, value in items if isinstance(value, str) and value == LEFT_OUT})
-
-
-def _differing(first: Pass, second: Pass, tolerance: float) -> set[str]:
-    a, b = first.finals(), second.finals()
-    names = set()
-    for key in a.keys() | b.keys():
-        (step, mine, _), (other_step, theirs, _) = (e.get(key, (None, {}, [])) for e in (a, b))
-        if step != other_step:
-            names.add("(the last step)")
-        names |= mine.keys() ^ theirs.keys()
-        names |= {n for n in mine.keys() & theirs if not _alike(mine[n], theirs[n], tolerance)}
-    return names
-
-
-def _alike(a: Any, b: Any, tolerance: float) -> bool:
-    if not tolerance or type(a) is not type(b):
-        return pack(a) == pack(b)
-    if isinstance(a, dict):
-        return a.keys() == b.keys() and all(_alike(a[key], b[key], tolerance) for key in a)
-    if isinstance(a, list | tuple):
-        return len(a) == len(b) and all(_alike(x, y, tolerance) for x, y in zip(a, b, strict=True))
-    if isinstance(a, float | np.ndarray | np.generic) and np.asarray(a).dtype.kind in "fcV":
-        x, y = (np.asarray(each).astype(complex) for each in (a, b))
-        return x.shape == y.shape and np.allclose(x, y, tolerance, tolerance, equal_nan=True)
-    return pack(a) == pack(b)
 
 
 class _Divergence(NamedTuple):
@@ -135,16 +108,16 @@ def _divergence(first: Pass, second: Pass, among: Collection[str]) -> _Divergenc
 
 
 def _likely_cause(rough: Pass, first: _Divergence | None, names: set[str], script: str) -> str:
-    if any(name.endswith(STRAY) for name in names):
+    if any(names.intersection(final.strays) for final in rough.finals().values()):
         return "training changes variables that are not in state. Add them, or their model."
     if first and first.step in rough.resumed.get(first.loop, ()):
-        if "lost with their worker" in rough.result.output:
+        if rough.approximate:
             return (
                 "a killed worker had values of its own, and only older ones were saved. To test "
                 "the rest of the script, use --faults term."
             )
         return "these came back from the checkpoint changed. Check their get_state and set_state."
-    if _WARNING.search(rough.result.output):
+    if rough.warnings:
         return "what the run logged, above."
     guess = (
         "something that training changes is kept outside state, such as a Python counter, a "

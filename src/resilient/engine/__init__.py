@@ -1,0 +1,1 @@
+"""Threads and I/O that carry out what the protocol decides."""

@@ -1,0 +1,172 @@
+"""Keeps a loop's state in its run directory."""
+
+import ctypes
+import dataclasses
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from resilient import hooks
+from resilient.engine import restoring
+from resilient.engine.engine import Engine
+from resilient.engine.options import Options
+from resilient.errors import RefusedError
+from resilient.log import log
+from resilient.protocol import effects as do
+from resilient.protocol import limits
+from resilient.protocol.events import Restored
+from resilient.protocol.messages import History, Position, Taken
+from resilient.runtime.state import State
+from resilient.runtime.strays import strays
+from resilient.store import journal, threads, write
+from resilient.store.arrays import Snapshot
+from resilient.store.attempt import Attempt, unwritable
+from resilient.store.objects import Objects
+from resilient.store.rescue import Rescuer, warn_of_stand_ins
+from resilient.store.run import DRAFT
+from resilient.store.saving import Saver
+from resilient.store.story import attempts, history
+
+# glibc keeps the memory of a dropped copy, and seldom gives it to the next one, whose buffers must
+# be aligned. Unless that memory goes back to the system, one copy costs as much as three.
+_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
+_WORTH_TRIMMING = 32 << 20
+
+
+class RunKeeper:
+    def __init__(
+        self,
+        options: Options,
+        directory: Objects,
+        entries: Mapping[str, Any],
+        position: Callable[[], Position],
+        prepare: Callable[[Position | None], None],
+    ) -> None:
+        """`prepare` gets the saved position, if there is one, just before the state is restored."""
+        self.step = self._first_step = 0
+        self.restored: Position | None = None
+        self.approximate = False  # whether what was restored had stand-ins for lost values
+        self.position, self._prepare, self._entries = position, prepare, entries
+        self.engine = engine = Engine(options, self)
+        self._directory = dataclasses.replace(
+            directory, patience=engine.storage_patience, trouble=engine.trouble
+        )
+        self._pinned: Snapshot | None = None
+        self._state: State | None = None
+        self._attempt: Attempt | None = None
+        self._history = History()
+        self._must_trim = False
+
+    def open(self) -> None:
+        """Takes the run directory and restores the newest checkpoint."""
+        engine = self.engine
+        with engine.starting():
+            hooks.observer.opened(self._directory.location)
+            self._state = State(self._entries)
+            self._state.snapshot(0)  # What can't be saved should fail now, not at the first notice.
+            try:
+                attempt = self._take_directory()
+            except RefusedError as error:
+                raise unwritable(self._directory, error) from None
+            self._saver = Saver(attempt, engine.rank, engine.size)
+            self._rescuer = Rescuer(attempt, engine.rank, engine.size)
+            engine.begin_attempt(journal.Journal(self._directory, attempt.number, engine.rank))
+            self.restore()
+
+    def _take_directory(self) -> Attempt:
+        mine = None
+        if self.engine.rank == 0:
+            past = history(attempts(journal.read(self._directory)))
+            self._attempt = Attempt.begin(self._directory, past.last_attempt)
+            mine = Taken(self._attempt.number, self._attempt.token, past)
+        [taken] = self.engine.share(mine)
+        self._history = taken.history
+        if not self._attempt:
+            self._attempt = Attempt(self._directory, taken.attempt, taken.token)
+            self._attempt.join(self.engine.rank)
+        return self._attempt
+
+    def restore(self) -> None:
+        assert self._state and self._attempt
+        engine, start = self.engine, time.monotonic()
+        found = restoring.newest_usable(engine, self._directory)
+        self._prepare(found.snapshot.notes["position"] if found else None)
+        step = found.snapshot.step if found else 0
+        if step < self._history.last_saved:
+            log.warning(
+                "The journal says that step %d was saved, but that checkpoint is gone or damaged. "
+                "The run goes back to step %d.",
+                self._history.last_saved,
+                step,
+            )
+        if found is None:
+            engine.call(Restored(0, None, True, history=self._history))
+            return
+        checkpoint, manifest, snapshot = found
+        self.approximate = bool(manifest.approximate)
+        warn_of_stand_ins(manifest)
+        # A rescue saves only a stream's position. Its last saved iterator shortens the way there.
+        streams = self._state.streams() if manifest.kind == "rescue" else []
+        self._state.restore(snapshot, restoring.head_start(engine, self._directory, streams))
+        self.step = self._first_step = step
+        self.restored = snapshot.notes["position"]
+        del found, snapshot
+        seconds = round(time.monotonic() - start, 3)
+        log.info("Resumed from step %d (read in %.2f s).", step, seconds)
+        engine.journal.record("restore", step=step, seconds=seconds, approximate=self.approximate)
+        spare = manifest.kind == "rescue" and engine.options.keep == 1 and not streams
+        if spare and engine.rank == 0 and DRAFT not in checkpoint.files:
+            self._attempt.prune(checkpoint, 1)  # The rescue has proved whole, so its spare may go.
+        early = bool(streams) or manifest.workers != engine.size
+        drifting = frozenset(manifest.drifting)
+        engine.call(Restored(step, self.restored, early, drifting, self._history))
+        for _ in self._state.catch_up():
+            engine.pause()
+
+    def at_boundary(self, step: int, *, last: bool) -> None:
+        before, self.step = self.step, step
+        if self._must_trim:  # By now the copy that was replaced is gone.
+            self._must_trim = False
+            _trim(0)
+        if hooks.observer.traces:
+            hooks.observer.see(self._snapshot(light=True), strays, last=last)
+        if before == self._first_step < step and self._state:
+            self._state.warn_of_unsaved_input()
+            self._snapshot(light=True)  # The first step makes variables that we may have to refuse.
+            threads.start(write.orbax)  # so that a notice's save needn't wait for the import
+
+    def copy(self, *, full: bool) -> tuple[Snapshot, int, bool]:
+        snapshot = self._snapshot(light=not full)
+        # At every step, trimming would cost more than it saves.
+        self._must_trim = snapshot.size >= _WORTH_TRIMMING and self.engine.options.rescue is True
+        return snapshot, snapshot.size, full or not snapshot.common
+
+    def pin(self) -> None:
+        """Until `unpin`, boundaries stand for the state as it is now."""
+        self._pinned = self._snapshot()
+
+    def unpin(self) -> None:
+        self._pinned = None
+
+    def run(self, effect: do.Job | do.Hurry | do.WriteFiles) -> Any:
+        engine = self.engine
+        match effect:
+            case do.Hurry() | do.SaveJob():
+                return self._saver.run(effect)
+            case do.RescueJob():
+                return self._rescuer.run(effect)
+            case do.Release():
+                limit = time.monotonic() + effect.seconds
+                engine.journal.flush(effect.seconds)
+                if self._attempt and effect.lease:
+                    self._attempt.lease.release(max(limit - time.monotonic(), limits.LAST_CLOSING))
+
+    def close(self) -> None:
+        if self._state:
+            self._state.close(trained=self.step > self._first_step)
+
+    def _snapshot(self, *, light: bool = False) -> Snapshot:
+        assert self._state
+        snapshot = self._pinned or self._state.snapshot(self.step, light=light)
+        notes = snapshot.notes | {"position": self.position()}
+        return dataclasses.replace(snapshot, step=self.step, notes=notes)

@@ -1,0 +1,55 @@
+"""A loop's options, checked."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from resilient.errors import ConfigError
+from resilient.notices.sources import CHOICES, Choice, is_choice
+from resilient.protocol.settings import Settings
+
+
+@dataclass(frozen=True)
+class Options(Settings):
+    """See `Loop`."""
+
+    notices: Sequence[Choice] = ()
+
+    def __post_init__(self) -> None:
+        self._check("grace_period", "seconds, 0 or more", is_number(self.grace_period, 0))
+        steps = self.save_every_steps
+        self._check(
+            "save_every_steps", "a whole number above 0", steps is None or is_count(steps, 1)
+        )
+        seconds = self.save_every_seconds
+        self._check("save_every_seconds", "above 0", seconds is None or is_number(seconds, 1e-9))
+        stall, rescue = self.stall_timeout, self.rescue
+        self._check("stall_timeout", "above 0, or None", stall is None or is_number(stall, 1e-9))
+        valid = isinstance(rescue, bool) or rescue == "every_step"
+        self._check("rescue", 'True, False or "every_step"', valid)
+        self._check("keep", "a whole number above 0", is_count(self.keep, 1))
+        self._check(
+            "exit_code",
+            "from 2 to 255, since 0 means finished and 1 failed",
+            is_count(self.exit_code, 2) and self.exit_code < 256,
+        )
+        self._check(
+            "notices",
+            CHOICES,
+            isinstance(self.notices, list | tuple) and all(map(is_choice, self.notices)),
+        )
+
+    def _check(self, name: str, expected: str, valid: bool) -> None:
+        if not valid:
+            raise ConfigError(f"{name} must be {expected}, not {getattr(self, name)!r}.")
+
+
+def is_number(value: Any, least: float) -> bool:
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return real and least <= value < math.inf
+
+
+def is_count(value: Any, least: int) -> bool:
+    return isinstance(value, numbers.Integral) and is_number(value, least)

@@ -1,1 +1,0 @@
-"""The engine behind `Loop`, which ties the protocol, the store and the runtime together."""

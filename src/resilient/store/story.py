@@ -1,0 +1,135 @@
+"""What a journal adds up to: the attempts, and where the time went."""
+
+import contextlib
+import itertools
+from dataclasses import dataclass, field
+from typing import Any
+
+from resilient.errors import ResilientError
+from resilient.protocol import limits
+from resilient.protocol.messages import History
+from resilient.store import journal
+from resilient.store.attempt import looks_live
+from resilient.store.journal import Event
+from resilient.store.objects import Objects
+
+USES = "training", "saving", "restarting", "redone"
+
+
+@dataclass
+class Attempt:
+    number: int
+    began: float  # Unix times
+    ended: float
+    workers: int | None
+    first_step: int
+    last_step: int
+    reason: str  # "unknown" if it ended with no word, or hasn't ended
+    message: str
+    steps_lost: int | None = None  # None where the journal can't tell
+    seconds_to_recover: float | None = None
+    seconds: dict[str, float] = field(default_factory=dict)  # by use, until the next attempt
+    progress: list[tuple[float, int]] = field(default_factory=list)  # (time, steps done)
+    saves: list[Event] = field(default_factory=list)
+
+
+def number(event: Event, key: str, default: Any = 0) -> Any:
+    value = event.get(key)
+    return value if isinstance(value, int | float) else default
+
+
+def attempts(events: list[Event]) -> list[Attempt]:
+    ordered = sorted(events, key=lambda event: event["attempt"])
+    groups = [list(group) for _, group in itertools.groupby(ordered, lambda e: e["attempt"])]
+    found = [_attempt(group) for group in groups]
+    trained = None  # when the next attempt that took a step had taken it
+    for index, (attempt, group) in reversed(list(enumerate(zip(found, groups, strict=True)))):
+        later = found[index + 1 : index + 2]
+        if later and attempt.reason != "unknown":
+            attempt.steps_lost = max(attempt.last_step - later[0].first_step, 0)
+        if later and later[0].progress:
+            trained = later[0].progress[0][0]
+        if trained and attempt.progress and attempt.reason != "finished":
+            attempt.seconds_to_recover = trained - attempt.progress[-1][0]
+        # The time until someone starts a finished run again is no part of it.
+        until = later[0].began if later and attempt.reason != "finished" else attempt.ended
+        kept = later[0].first_step if later else attempt.last_step
+        attempt.seconds = _uses(attempt, group, until, kept)
+    return found
+
+
+def _attempt(events: list[Event]) -> Attempt:
+    last = {event["event"]: event for event in events}
+    first_step = number(last.get("restore", {}), "step")
+    # A save began `seconds` before it was noted, and the last step ended `idle` before the exit.
+    progress = sorted(
+        (event["time"] - number(event, "seconds") - number(event, "idle"), number(event, "step"))
+        for event in events
+        if event["event"] in ("train", "save", "exit") and event.get("kind") != "rescue"
+        if "train" in last
+    )
+    end = last.get("failed") or last.get("exit", {})
+    return Attempt(
+        number=events[0]["attempt"],
+        began=events[0]["time"],
+        ended=events[-1]["time"],
+        workers=number(last.get("start", {}), "workers", None),
+        first_step=first_step,
+        last_step=max([first_step, *(step for _, step in progress)]),
+        reason=str(end.get("reason", "unknown")),
+        message=str(end.get("message", "")),
+        progress=progress,
+        saves=[event for event in events if event["event"] == "save"],
+    )
+
+
+def _uses(attempt: Attempt, events: list[Event], until: float, kept: int) -> dict[str, float]:
+    total = max(until - attempt.began, 0.0)
+    if not attempt.progress:
+        return dict.fromkeys(USES, 0.0) | {"restarting": total}
+    (start, first), (stop, last) = attempt.progress[0], attempt.progress[-1]
+    held_up = min(max(number(event, "held_up") for event in events), stop - start)
+    stepping = stop - start - held_up
+    redone = stepping * min(max(last - kept, 0) / max(last - first, 1), 1)
+    saves = attempt.saves
+    last_save = min(number(saves[-1], "seconds"), max(saves[-1]["time"] - stop, 0)) if saves else 0
+    rest = max(total - (stop - start) - last_save, 0.0)
+    return dict(zip(USES, [stepping - redone, held_up + last_save, rest, redone], strict=True))
+
+
+def history(found: list[Attempt]) -> History:
+    saves = [save for attempt in found for save in attempt.saves]
+    # A journal that doesn't say which saves were urgent has their kinds.
+    urgent = [s for s in saves if s.get("urgent", s.get("kind") in ("notice", "final"))]
+
+    def cost(among: list[Event]) -> float:
+        return max(number(among[-1], "seconds") - number(among[-1], "outage"), 0) if among else 0
+
+    return History(
+        max((attempt.number for attempt in found), default=0),
+        sum(max(attempt.ended - attempt.began, 0) for attempt in found),
+        sum(attempt.reason == "unknown" for attempt in found),
+        cost(saves),
+        int(number(saves[-1], "step")) if saves else 0,
+        cost(urgent),
+    )
+
+
+def note_failure(location: str, why: str) -> None:
+    """For a launcher that gives up on an attempt which asked for a restart, or said nothing."""
+    with contextlib.suppress(ResilientError):
+        objects = Objects.at(location).with_patience(lambda: limits.CLOSING)
+        for last in attempts(journal.read(objects, 2 * journal.PAGE_BYTES))[-1:]:
+            if last.reason not in ("finished", "error") and not looks_live(objects):
+                writer = journal.Journal(objects, last.number)
+                writer.record("failed", reason="error", message=why)
+                writer.flush(limits.CLOSING)
+
+
+def totals(found: list[Attempt]) -> dict[str, float]:
+    return {use: sum(attempt.seconds[use] for attempt in found) for use in USES}
+
+
+def useful_share(found: list[Attempt]) -> float | None:
+    seconds = totals(found)
+    return seconds["training"] / total if (total := sum(seconds.values())) else None

@@ -1,0 +1,60 @@
+"""What the engine keeps while it runs: threads, keys and memory."""
+
+from helpers import assert_codes
+
+from resilient import testing
+
+
+def test_the_engine_has_few_standing_threads_and_leaves_none(script):
+    path = script("""
+        import threading
+        resilient.init()
+
+        def ours():
+            return {t for t in threading.enumerate() if t.name.startswith("resilient")}
+
+        with resilient.Loop("run", {"v": tf.Variable(0)}) as loop:
+            for step in loop.steps(30):
+                standing = ours() if step == 1 else standing & ours() if step else None
+                time.sleep(0.05)
+        for thread in standing:
+            thread.join(0 if thread.name == "resilient-signals" else 30)
+        print("standing", *sorted(t.name[10:] for t in standing))
+        print("left", *sorted(t.name[10:] for t in standing if t.is_alive()))
+    """)
+    leader, other = testing.run(path).attempts[0].output
+    assert "standing beat clock health listener signals\nleft signals\n" in leader
+    assert "standing clock health listener signals\nleft signals\n" in other
+
+
+def test_nothing_piles_up_in_a_long_run(script):
+    """The coordination service keeps each read that timed out, and each key, for good."""
+    path = script("""
+        import gc
+        from resilient.runtime.private import CoordinationService as Service
+        resilient.init()
+        get, put, delete = Service.get, Service.put, Service.delete
+        keys, timed_out, sizes = set(), [], []
+
+        def counting_get(service, key, timeout):
+            if (value := get(service, key, timeout)) is None and key.startswith("resilient/"):
+                timed_out.append(key)
+            return value
+
+        def forgetting_delete(service, folder):
+            keys.difference_update([key for key in list(keys) if key.startswith(f"{folder}/")])
+            delete(service, folder)
+
+        Service.get, Service.delete = counting_get, forgetting_delete
+        Service.put = lambda service, key, value: keys.add(key) or put(service, key, value)
+        with resilient.Loop("run", {"v": tf.Variable(0)}, rescue="every_step") as loop:
+            for step in loop.steps(1000):
+                if step in (2, 300, 999):
+                    resilient.store.write.orbax()
+                    time.sleep(0.4)  # Reads wait all this time.
+                    gc.collect()
+                    sizes.append(len(gc.get_objects()))
+        assert timed_out == [] and sizes[2] - sizes[1] < 300, (timed_out, sizes)
+        assert rank or len(keys) < 150, len(keys)
+    """)
+    assert_codes(testing.run(path), [0, 0])
