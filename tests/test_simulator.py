@@ -76,7 +76,7 @@ FAULTS = {
     ),
     "the wait for an exporting chief has a limit": (
         ("exports", "pause", "an undisturbed run ended with"),
-        (Worker, "_watch_wait", "self._ready and self._reason is not Reason.ABANDONED", "False"),
+        (Worker, "_watch_wait", " or self._ready:", ":"),
     ),
     "the target of a round may lie behind a worker": (
         ("catches in the step", "notice", "having passed"),

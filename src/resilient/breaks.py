@@ -1,41 +1,125 @@
-"""Tells a `break` from an exception. Python closes a loop's iterator alike for both."""
+"""Tells a `break` from an exception that the script has caught.
+
+Python tells an iterator of neither, so this reads the instructions that the script is at.
+"""
 
 import dis
 import gc
+import inspect
+import itertools
 import sys
-from collections.abc import Callable, Iterator
-from types import FrameType, TracebackType
+import weakref
+from collections.abc import Callable, Generator, Iterator
+from types import CodeType, FrameType, TracebackType
+from typing import NamedTuple
 
 
-class Watched(Iterator[int]):
-    """Calls `on_break(step)` when a `for` statement is known to have been left on purpose."""
+class Spot(NamedTuple):
+    """Where a frame is. The frame itself isn't held, as it would keep the script's iterator."""
 
-    def __init__(self, steps: Iterator[int], on_break: Callable[[int], None]) -> None:
-        self._steps, self._on_break = steps, on_break
+    frame: int
+    code: CodeType
+    offset: int
+
+    @classmethod
+    def of(cls, frame: FrameType) -> "Spot":
+        return cls(id(frame), frame.f_code, frame.f_lasti)
+
+    @property
+    def instruction(self) -> str:
+        names = (dis.opname[byte] for byte in self.code.co_code[self.offset :: -2])
+        return next(name for name in names if name != "CACHE")
+
+    @property
+    def in_generator(self) -> bool:
+        return bool(self.code.co_flags & inspect.CO_GENERATOR)
+
+    def handler(self, ahead: int = 0) -> int | None:
+        """Where an exception from here would go first."""
+        entries = dis.Bytecode(self.code).exception_entries  # type: ignore[attr-defined]
+        return next((e.target for e in entries if e.start <= self.offset + ahead < e.end), None)
+
+    def may_catch(self) -> bool:
+        """A `finally` clause has a handler too, but that ends by raising again."""
+        names = itertools.pairwise(each.opname for each in dis.get_instructions(self.code))
+        swallows = any(first == "POP_EXCEPT" and then != "RERAISE" for first, then in names)
+        return swallows and self.handler() is not None
+
+
+class Steps(Iterator[int]):
+    """What the script gets. A `for` doesn't hold it, so it lives on only if the script keeps it."""
+
+    def __init__(self, steps: Generator[int, None, None], watch: "Watch") -> None:
+        self._steps, self._watch, self.close = steps, watch, steps.close
+        watch.kept = weakref.ref(self)
 
     def __next__(self) -> int:
+        self._watch.broke, self._watch.drawers = False, []
         return next(self._steps)
 
     def __iter__(self) -> Iterator[int]:
-        """Only the `for` statement holds this generator, so it is closed just as that is left."""
-        for step in self._steps:
+        return self._watch.follow(self._steps)
+
+
+class Watch:
+    """Watches how the script leaves one call of `Loop.steps`."""
+
+    kept: Callable[[], Steps | None]
+
+    def __init__(self, block: Spot, on_break: Callable[[], None]) -> None:
+        """`block` is the loop's `with` statement."""
+        self.broke = False  # whether the `for` was seen to be left on purpose
+        self.drawers: list[Spot] = []  # who drew the last step, from the inside out to `block`
+        self._block, self._on_break = block, on_break
+
+    def follow(self, steps: Iterator[int]) -> Iterator[int]:
+        """Unless the script keeps it in a wrapper, this is closed just as the `for` is left."""
+        for step in steps:
+            self.broke = False
+            self.drawers = drawers = self._out_to_block(sys._getframe().f_back)
             try:
                 yield step
             except GeneratorExit:
-                if _lets_go_on_purpose(sys._getframe().f_back):
-                    self._on_break(step)
+                if drawers is self.drawers and self._lets_go_on_purpose(sys._getframe().f_back):
+                    self.broke = True
+                    self._on_break()
                 raise
 
+    def _out_to_block(self, frame: FrameType | None) -> list[Spot]:
+        spots = []
+        while frame:
+            spots.append(Spot.of(frame))
+            frame = None if spots[-1][:2] == self._block[:2] else frame.f_back
+        return spots
 
-def _lets_go_on_purpose(frame: FrameType | None) -> bool:
-    """An exception leaves a frame at the instruction that raised it. `break` and `return` have an
-    instruction of their own for dropping the iterator, which can't raise."""
-    while frame:
-        name = dis.opname[frame.f_code.co_code[frame.f_lasti]]
-        if name == "FOR_ITER":  # A wrapper such as `zip` or `islice` has ended, or has raised.
-            traces = (each for each in gc.get_referrers(frame) if isinstance(each, TracebackType))
-            return frame.f_lasti not in [trace.tb_lasti for trace in traces]
-        if name not in ("YIELD_VALUE", "RESUME"):
-            return name == "POP_TOP"
-        frame = frame.f_back  # A generator in between, such as tqdm's, is being closed as well.
-    return False
+    def _lets_go_on_purpose(self, frame: FrameType | None) -> bool:
+        """An exception leaves a frame at the instruction that raised it. `break` and `return` have
+        an instruction of their own for dropping the iterator, which can't raise."""
+        while frame and Spot.of(frame).instruction in ("YIELD_VALUE", "RESUME"):
+            frame = frame.f_back  # A generator in between, such as tqdm's, is being closed as well.
+        if not frame:
+            return False
+        here = Spot.of(frame)
+        for drawer in self.drawers:
+            if drawer[:2] == here[:2] and drawer.instruction == "FOR_ITER":
+                if here.instruction != "FOR_ITER":
+                    return here.instruction == "POP_TOP"
+                # A wrapper such as `zip` or `islice` has ended, or has raised. A script that has
+                # kept the steps may mean to take more.
+                inner = self.drawers[: self.drawers.index(drawer)]
+                traces = [t for t in gc.get_referrers(frame) if isinstance(t, TracebackType)]
+                raised = here.offset in [trace.tb_lasti for trace in traces]
+                return not (raised or self.kept() or any(spot.may_catch() for spot in inner))
+            if not drawer.in_generator:
+                break
+        return False
+
+    def nothing_could_catch(self) -> bool:
+        """Whether a `for` drew the last step, and any exception from it would leave the block."""
+        outermost = next((spot for spot in self.drawers if not spot.in_generator), None)
+        if not outermost or outermost.instruction != "FOR_ITER":
+            return False
+        *inner, last = self.drawers
+        direct = last[:2] == self._block[:2] and self._block.instruction == "BEFORE_WITH"
+        own = direct and last.handler() == self._block.handler(ahead=2)
+        return own and not any(spot.may_catch() for spot in inner)

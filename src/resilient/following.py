@@ -8,7 +8,7 @@ from typing import Any
 
 from resilient.engine.options import is_number
 from resilient.errors import CheckpointError, ConfigError
-from resilient.runtime.state import State
+from resilient.runtime.state import LiveState
 from resilient.runtime.walk import walk
 from resilient.store import journal, story
 from resilient.store import run as run_directory
@@ -38,11 +38,11 @@ def follow(
         raise ConfigError(f"timeout must be seconds above 0, not {timeout!r}.")
     # An outage of the storage is waited out like any other gap between checkpoints.
     objects = run_directory.resolve(directory).with_patience(lambda: timeout)
-    return _follow(objects, State(state), state, timeout)
+    return _follow(objects, LiveState(state), state, timeout)
 
 
 def _follow(
-    directory: Objects, state: State, entries: Mapping[str, Any], timeout: float
+    directory: Objects, state: LiveState, entries: Mapping[str, Any], timeout: float
 ) -> Iterator[int]:
     last: Checkpoint | None = None
     damaged: dict[Checkpoint, str] = {}

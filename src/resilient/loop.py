@@ -2,14 +2,15 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Literal, Self
 
 from resilient import hooks
-from resilient.breaks import Watched
+from resilient.breaks import Spot, Steps, Watch
+from resilient.engine.checkpointer import RunCheckpointer
 from resilient.engine.engine import Engine
-from resilient.engine.keeper import RunKeeper
 from resilient.engine.options import Options, is_count
 from resilient.errors import RESTART_CODE, CheckpointError, ConfigError
 from resilient.log import log
@@ -71,27 +72,27 @@ class Loop:
         self._directory = resolve(directory, train=True)
         self._state = state
         self._engine: Engine | None = None
-        self._keeper: RunKeeper
+        self._checkpointer: RunCheckpointer
         self._open = False
         self._step = 0
         # These hold [limit, steps done] of calls of `steps`:
         self._pass: list[int] | None = None  # the one whose body is running, if it were left now
         self._left: list[list[int]] = []  # those that `break` left
         self._to_skip: list[list[int]] = []  # those that it left in earlier attempts
-        self._broke = False  # whether the pass under way is known to have ended by `break`
+        self._watch: Watch  # of the newest call
         self._at_boundary = False  # whether the engine has seen this step's boundary
         self._replayed = False
 
     def __enter__(self) -> Self:
         if self._engine:
             raise ConfigError("A Loop can be entered only once. Make a new one.")
-        self._keeper = RunKeeper(
+        self._checkpointer = RunCheckpointer(
             self._options, self._directory, self._state, self._position, self._prepare
         )
-        self._engine = self._keeper.engine
-        self._keeper.open()
-        self._step = self._keeper.step
-        self._open = True
+        self._engine = self._checkpointer.engine
+        self._checkpointer.open()
+        self._step = self._checkpointer.step
+        self._open, self._block = True, Spot.of(sys._getframe(1))
         return self
 
     def __exit__(
@@ -99,7 +100,10 @@ class Loop:
     ) -> None:
         engine = self._running()
         self._open = False
-        if error is None:
+        # `sys.exit` after a `break` is as good an end as any.
+        exits = isinstance(error, SystemExit) and not error.code
+        if error is None or (exits and self._pass and self._watch.broke):
+            error = None
             self._end_pass(engine)
         engine.close(error)
 
@@ -117,18 +121,21 @@ class Loop:
         engine = self._running()
         if not is_count(limit, 0):
             raise ConfigError(f"steps() takes a whole number, 0 or more, not {limit!r}.")
-        return Watched(self._steps(engine, int(limit)), self._on_break)
+        watch = Watch(self._block, lambda: self._on_break(watch))
+        return Steps(self._steps(engine, int(limit), watch), watch)
 
     def save(self) -> None:
         """Asks for a save when the step under way has ended. One worker's call is enough."""
         self._running().request_save()
 
-    def _steps(self, engine: Engine, limit: int) -> Iterator[int]:
+    def _steps(self, engine: Engine, limit: int, watch: Watch) -> Generator[int, None, None]:
         self._end_pass(engine)
+        self._watch = watch
         if engine.closed:
             raise ConfigError(
                 "steps() can't go on after a step that was cut short. To skip a step, catch its "
-                "exception inside the loop's body. To end a call early, use `break`."
+                "exception inside the loop's body. To end a call early, `break` out of "
+                "`for step in loop.steps(n)`."
             )
         end = limit
         if earlier := next((call for call in self._to_skip if call[0] == limit), None):
@@ -146,7 +153,7 @@ class Loop:
             )
             self._replayed = False
             with engine.guard():
-                self._keeper.restore()
+                self._checkpointer.restore()
         hooks.observer.recorded({"event": "goal", "steps": end})
         if self._step < end and not self._at_boundary:
             self._boundary(engine, last=False)
@@ -154,8 +161,8 @@ class Loop:
             engine.begin_step(self._step)
             self._pass = [limit, self._step + 1]
             yield self._step
-            self._pass, self._broke = None, False
-            self._keeper.unpin()
+            self._pass = None
+            self._checkpointer.unpin()
             self._step += 1
             self._boundary(engine, last=self._step == end)
 
@@ -163,26 +170,27 @@ class Loop:
         self._at_boundary = True
         engine.boundary(self._step, last=last)
 
-    def _on_break(self, step: int) -> None:
-        if self._pass and self._open and step == self._step:
-            self._broke = True
+    def _on_break(self, watch: Watch) -> None:
+        """The code after the `for` is no part of the step."""
+        if self._pass and self._open and watch is self._watch:
+            self._running().end_step()
             with contextlib.suppress(Exception):  # Then the save will fail, and say why.
-                self._keeper.pin()  # The code after the `for` is no part of the step.
+                self._checkpointer.pin()
 
     def _end_pass(self, engine: Engine) -> None:
         """Deals with a pass of the loop's body that never came back for the next step."""
         unended, self._pass = self._pass, None
-        if unended and self._broke:
-            self._left, self._broke = [*self._left, unended], False
+        if unended and (self._watch.broke or self._watch.nothing_could_catch()):
+            self._left = [*self._left, unended]
             self._step += 1
             self._boundary(engine, last=True)
-            self._keeper.unpin()
+            self._checkpointer.unpin()
         elif unended:
             log.warning(
-                "THE RUN IS NOT FINISHED: step %d was left by an exception, or in another way that "
-                "can't be told from one. The live state may hold half of that step, so it is not "
-                "saved. The next start goes on from the last whole step that was kept. To finish "
-                "early, use `for step in loop.steps(n)` with `break`.",
+                "THE RUN IS NOT FINISHED: step %d was left by an exception, or in a way that can't "
+                "be told from one. The live state may hold half of that step, so it is not saved. "
+                "The next start goes on from the last whole step that was kept. To finish early, "
+                "write `for step in loop.steps(n)` and `break`, with no variable in between.",
                 self._step,
             )
             engine.leave(Reason.ABANDONED)

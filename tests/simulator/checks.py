@@ -41,7 +41,7 @@ class Checks:
         s = self._scenario
         slowness = 40 * seconds / 20 if "delay" in self._kinds else 0  # messages in a step
         run = s.steps * (s.step_seconds + s.gentle_seconds + slowness + 1) + s.export_seconds
-        failure = (s.settings.stall_timeout or 0) + limits.HEALTH + limits.FAREWELL + 30
+        failure = (s.settings.stall_timeout or 0) + limits.HEALTH + limits.WALKOUT + 35
         self.latest_end = max(self.latest_end, self._world.now) + run + failure + seconds
 
     def stepped(self, process):

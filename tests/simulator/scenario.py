@@ -68,8 +68,7 @@ def draw(seed):
     events = (45 + 12 * steps) * workers + 30  # about as many as a run has
     faults, catches = [], rng.choice(["nothing", "nothing", "step", "for"])
     for kind in kinds:
-        # Without a limit, a hung step is rightly waited for. So is one whose peer has walked out.
-        if settings.stall_timeout or not (kind == "hang" or (kind, catches) == ("bug", "for")):
+        if settings.stall_timeout or kind != "hang":
             seconds = (
                 grace or limits.ASSUMED_GRACE if kind == "notice" else rng.choice([2, 7, 12, 50])
             )

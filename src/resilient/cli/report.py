@@ -86,7 +86,7 @@ Useful training took
 """
 
 
-def _progress(events: list[journal.Event], attempts: list[story.Attempt]) -> Figure:
+def _progress(events: list[journal.Event], attempts: list[story.Summary]) -> Figure:
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     axes = figure.subplots()
     origin, span = attempts[0].began, attempts[-1].ended - attempts[0].began

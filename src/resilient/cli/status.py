@@ -69,15 +69,15 @@ def main(values: flags.FlagValues, arguments: list[str]) -> int:
     return int(values.verify and any(each["problem"] for each in checkpoints))
 
 
-def state_of(path: Objects, attempts: list[story.Attempt]) -> str:
+def state_of(path: Objects, attempts: list[story.Summary]) -> str:
     if attempt.looks_live(path):
         return "live"
     reason = attempts[-1].reason if attempts else "unknown"
     return {"finished": "finished", "error": "failed"}.get(reason, "interrupted")
 
 
-def attempt_rows(attempts: list[story.Attempt], state: str) -> list[list[str]]:
-    def ending(each: story.Attempt) -> str:
+def attempt_rows(attempts: list[story.Summary], state: str) -> list[list[str]]:
+    def ending(each: story.Summary) -> str:
         if each.reason == "unknown":
             return "running" if state == "live" and each is attempts[-1] else "killed, with no word"
         return (

@@ -20,7 +20,7 @@ from resilient.store.disk import sync
 
 
 class Files:
-    """The engine's `Keeper` for them. It saves on the training thread."""
+    """The engine's `Checkpointer` for them. It saves on the training thread."""
 
     def __init__(self, source: Any, directory: Any, save_fn: Callable[..., object] | None) -> None:
         self.rank = 0

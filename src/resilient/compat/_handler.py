@@ -124,6 +124,9 @@ class PreemptionCheckpointHandler:
             yield
         finally:
             self._engine.end_step()
+        if not self._engine.closed:  # The script's own saves must not count a failed step either.
+            with self._as_tensorflow_ends(), self._engine.guard():
+                self._engine.check_collectives()
         self._calls += 1
         self._files.count(self._calls)  # for the script's own saves
         if self._calls == self._restored_calls + 1:

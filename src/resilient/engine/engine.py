@@ -31,8 +31,8 @@ from resilient.store.journal import Journal
 from resilient.store.objects import Trouble
 
 
-class Keeper(Protocol):
-    """Has the state and its files."""
+class Checkpointer(Protocol):
+    """Copies the state and writes its files, as the engine asks."""
 
     def position(self) -> Position: ...
 
@@ -49,11 +49,13 @@ class Keeper(Protocol):
 class Engine:
     """Its methods are for the training thread, and raise what ends the run."""
 
-    def __init__(self, options: Options, keeper: Keeper, *, handler: bool = False) -> None:
+    def __init__(
+        self, options: Options, checkpointer: Checkpointer, *, handler: bool = False
+    ) -> None:
         self.options, self.journal, self.trouble = options, Journal(), Trouble()
         self.failure: Failure | None = None
         self.closed = False
-        self._keeper = keeper
+        self._checkpointer = checkpointer
         self._service = service = _service()
         self.rank, self.size = (service.rank, service.size) if service else (0, 1)
         self._network = service and Network(service, self._happen)
@@ -61,7 +63,7 @@ class Engine:
         self._lock = threading.Lock()
         self._replies: queue.SimpleQueue[do.Reply] = queue.SimpleQueue()
         self._early: list[do.Record] | None = []  # until there is a journal
-        self._save_wanted = False
+        self._save_wanted = self._aborted = False
         self._unwatched = threading.Event()
         self._diagnosis = Diagnosis()
         self._causes: dict[Failure, BaseException] = {}
@@ -112,11 +114,11 @@ class Engine:
     def boundary(self, step: int, *, last: bool = False) -> None:
         """Does what is due with `step` steps done. A `last` boundary may be the end of training."""
         try:
-            self._keeper.at_boundary(step, last=last)
+            self._checkpointer.at_boundary(step, last=last)
         except BaseException as error:
             self.close(error)
             raise
-        self.call(on.Boundary(step, self._keeper.position(), last))
+        self.call(on.Boundary(step, self._checkpointer.position(), last))
 
     def pause(self) -> None:
         """A boundary in work that is no training, such as skipping input, to heed notices in it."""
@@ -150,8 +152,8 @@ class Engine:
         if not self.closed:
             with self.guard():
                 hooks.observer.reached("exit", self._worker.step)
-                if reason is on.Reason.ABANDONED:
-                    self._check_collectives()
+                if reason is on.Reason.ABANDONED and not self._aborted:
+                    self.check_collectives()
             self.call(on.Leave(reason))
         elif self._ending and not isinstance(self._ending, KeyboardInterrupt):
             raise self._ending  # The script has caught it, and would now pass for finished.
@@ -177,13 +179,13 @@ class Engine:
 
     def _answer(self, request: do.TakeCopy | do.WriteFiles) -> on.Call:
         if isinstance(request, do.WriteFiles):
-            self._keeper.run(request)
+            self._checkpointer.run(request)
             return on.FilesWritten()
         began = time.perf_counter()
-        self._check_collectives()
-        return on.Copied(*self._keeper.copy(full=request.full), time.perf_counter() - began)
+        self.check_collectives()
+        return on.Copied(*self._checkpointer.copy(full=request.full), time.perf_counter() - began)
 
-    def _check_collectives(self) -> None:
+    def check_collectives(self) -> None:
         """A script may have caught the error of a collective, which leaves the state torn."""
         if self._service:
             self._service.check_collectives()
@@ -191,7 +193,7 @@ class Engine:
     def _end(self, end: do.End, error: BaseException | None) -> None:
         if not self.closed:
             self.closed, self.failure = True, end.failure
-            self._keeper.close()
+            self._checkpointer.close()
             if self._network:
                 self._network.close()
             signals.unwatch()
@@ -249,7 +251,7 @@ class Engine:
             case do.Job():
                 threads.start(lambda: self._work(effect), "job")
             case do.Hurry():
-                self._keeper.run(effect)
+                self._checkpointer.run(effect)
             case do.Log():
                 log.log(effect.level, "%s", effect.text)
             case do.Record():
@@ -265,6 +267,7 @@ class Engine:
                     network.unwatched.set()
                     network.suspicious.set()
             case do.AbortCollectives() if network:
+                self._aborted = True
                 network.abort_collectives(effect.message)
             case do.LogStacks():
                 stacks = Stacks()
@@ -278,7 +281,7 @@ class Engine:
     def _work(self, job: do.Job | None) -> None:
         while job:
             try:
-                event: on.Event = on.Done(job, self._keeper.run(job), self.trouble.seconds)
+                event: on.Event = on.Done(job, self._checkpointer.run(job), self.trouble.seconds)
             except Exception as error:
                 event = self._broke(error, job)
             job = self._happen(event, take_job=True)

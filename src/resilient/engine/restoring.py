@@ -24,19 +24,19 @@ if TYPE_CHECKING:  # The simulator runs this module without TensorFlow.
     from resilient.engine.engine import Engine
 
 
-class Found(NamedTuple):
+class Loaded(NamedTuple):
     checkpoint: Checkpoint
     manifest: Manifest
     snapshot: Snapshot
 
 
-def newest_usable(engine: Engine, directory: Objects) -> Found | None:
+def newest_usable(engine: Engine, directory: Objects) -> Loaded | None:
     """This worker's part of the newest checkpoint that is whole. None if there never was one."""
     mine = {checkpoint.name: checkpoint for checkpoint in run.checkpoints(directory)}
     names = {name for seen in engine.share(Names([*mine])) for name in seen.names}
     listed = sorted((mine.get(n) or Checkpoint.named(n, directory) for n in names), reverse=True)
 
-    def read_together(checkpoint: Checkpoint) -> Found | None:
+    def read_together(checkpoint: Checkpoint) -> Loaded | None:
         hooks.observer.reached("restore", checkpoint.step)
         found, problem = None, None
         try:
@@ -89,7 +89,7 @@ def _await_visible(engine: Engine, checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint
 
 
-def _read(checkpoint: Checkpoint, engine: Engine) -> Found:
+def _read(checkpoint: Checkpoint, engine: Engine) -> Loaded:
     manifest = checkpoint.manifest()
     if engine.rank == 0:
         check_files(checkpoint, manifest)
@@ -97,4 +97,4 @@ def _read(checkpoint: Checkpoint, engine: Engine) -> Found:
         arrays = fetch(checkpoint, manifest.entries_of(engine.rank))
     else:
         arrays = read_resized(checkpoint, manifest, engine.rank, engine.size)
-    return Found(checkpoint, manifest, Snapshot(manifest.step, arrays, manifest.notes))
+    return Loaded(checkpoint, manifest, Snapshot(manifest.step, arrays, manifest.notes))

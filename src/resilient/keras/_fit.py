@@ -19,7 +19,7 @@ import numpy as np
 import tensorflow as tf
 
 from resilient import hooks
-from resilient.engine.keeper import RunKeeper
+from resilient.engine.checkpointer import RunCheckpointer
 from resilient.engine.lifetime import closing_on_uncaught
 from resilient.engine.options import Options
 from resilient.errors import CheckpointError, ConfigError
@@ -114,23 +114,23 @@ class Fit:
         state |= {"checks": self._checks, **fit.more_state()}
         if clash := state.keys() & self._state.keys():
             raise ConfigError(f"The names {sorted(clash)} in state are the callback's own.")
-        self._keeper = RunKeeper(
+        self._checkpointer = RunCheckpointer(
             self._options,
             self._directory,
             state | self._state,
             lambda: dict(vars(self._place)),
             prepare=functools.partial(self._prepare, begin_others),
         )
-        self._engine, self.running = self._keeper.engine, True
+        self._engine, self.running = self._checkpointer.engine, True
         with self._guard():
             self._cleanup.enter_context(closing_on_uncaught(self._engine))
-            self._keeper.open()
-            self._step = self._keeper.step
+            self._checkpointer.open()
+            self._step = self._checkpointer.step
             self._take_over_steps()
             length = self._callbacks.params.get("steps")
             goal = length and length * (fit.epochs - fit.initial_epoch)
             hooks.observer.recorded({"event": "goal", "steps": goal})
-            if self._keeper.restored is None:
+            if self._checkpointer.restored is None:
                 self._engine.boundary(0)
             else:
                 self._start_replay()
@@ -193,7 +193,7 @@ class Fit:
             self._cleanup.enter_context(fit.starting_at(fit.epochs))
         else:
             self._checks.compare_layers()
-            if self._keeper.approximate:
+            if self._checkpointer.approximate:
                 warn_of_monitors(self._callbacks.callbacks)
 
     def _train_or_skip(self, iterator: Any) -> Any:
@@ -288,7 +288,7 @@ class Fit:
         if self._replayed is None:
             # Validation uses the training metrics, so a save during it holds the state before it.
             self._place.validating = True
-            self._keeper.pin()
+            self._checkpointer.pin()
             call()
 
     def _on_test_batch_end(self, call: Callable[[], None], batch: int, logs: Any = None) -> None:
@@ -300,17 +300,18 @@ class Fit:
         if self._replayed:
             self._model.stop_training = False
         else:
-            self._keeper.unpin()
+            self._checkpointer.unpin()
             call()
             self._others.epoch_ended()
             self._place = Place(epoch + 1)
 
     def _on_train_end(self, call: Callable[[], None], logs: Any = None) -> None:
         if self._done:
-            self._keeper.restore()  # Keras has just put the optimizer's averages in the weights.
+            self._checkpointer.restore()  # Keras has put the optimizer's averages in the weights.
         elif self._replayed:
             raise self._input_changed()
         else:
+            self._engine.end_step()  # A callback may now export the model, however long that takes.
             call()
             self._place = Place(self._place.epoch, 0, False, bool(self._model.stop_training), True)
             self._engine.boundary(self._step, last=True)

@@ -72,7 +72,7 @@ class Parent:
             self._process.wait()
 
 
-class Worker:
+class WorkerProcess:
     """Passes all that a worker says to `post`, from threads. The last message is "ended"."""
 
     def __init__(self, parent: Parent, request: Request, post: Callable[[Message], None]) -> None:

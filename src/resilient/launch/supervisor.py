@@ -12,7 +12,7 @@ from pathlib import Path
 from resilient.errors import ConfigError
 from resilient.launch.placement import Placement
 from resilient.launch.policy import FRUITLESS_RESTARTS, Outcome, Tally
-from resilient.launch.process import Message, Parent, Worker
+from resilient.launch.process import Message, Parent, WorkerProcess
 from resilient.launch.worker import Request
 from resilient.protocol import limits
 from resilient.protocol.messages import Recurs
@@ -31,7 +31,7 @@ class Supervisor:
             raise ConfigError(f"There is no script at {argv[0]}. Give the path of a Python file.")
         self.size = workers
         self.placement = Placement(workers)
-        self.workers: list[Worker] = []
+        self.workers: list[WorkerProcess] = []
         self._argv = list(argv)
         self._env = {**os.environ, **(env or {})}
         self._inbox: queue.SimpleQueue[tuple[int, Message]] = queue.SimpleQueue()
@@ -110,7 +110,7 @@ class Supervisor:
                 for rank, config in enumerate(configs):
                     request = Request(self._argv, self._env | config, os.getcwd())
                     post = functools.partial(self._post, rank)
-                    self.workers.append(Worker(parent, self.request(rank, request), post))
+                    self.workers.append(WorkerProcess(parent, self.request(rank, request), post))
                 self._watch(tally)
             finally:
                 for worker in self.workers:
@@ -146,7 +146,7 @@ class Supervisor:
                     if worker.frozen or time.monotonic() - since > tally.patience(rank):
                         worker.send_signal(signal.SIGKILL)
 
-    def _end_frozen(self, thawed: dict[Worker, float]) -> None:
+    def _end_frozen(self, thawed: dict[WorkerProcess, float]) -> None:
         """Its peers give up on a frozen worker. On other hosts they do so unknown to us."""
         now = time.monotonic()
         for worker in self.workers:

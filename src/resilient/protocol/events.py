@@ -96,7 +96,7 @@ class Notice(Event):
 
 
 class StepEnded(Event):
-    """Only from a script that has no last step, and may end after any."""
+    """What follows is no step, and may take any time. A handler's script may end here."""
 
 
 class SaveWanted(Event):

@@ -1,6 +1,7 @@
 """Every time limit, in seconds. `RELATIONS`, at the end, states how they depend on each other.
 
-What a provider promises, and how often something is polled, is with the code that does it.
+Only what no other limit depends on is elsewhere: a provider's promises, the waits of one source of
+notices or one command, and how often something is polled.
 """
 
 from typing import NamedTuple
@@ -28,6 +29,9 @@ HEALTH = 8.0  # for the answer
 PEER = 1800.0  # for a live peer to reach a boundary; `stall_timeout` raises or lifts it
 COMPLAINT = 30.0  # until such a wait is logged
 REVOTE = 0.25  # between votes on whether to go on waiting for a periodic save
+WALKOUT = (
+    20.0  # for a step to end after a peer has abandoned it, before its collectives are aborted
+)
 FAREWELL = 5.0  # The leader stays this long for the others to read its last message.
 
 # After a failure

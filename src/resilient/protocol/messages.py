@@ -121,6 +121,7 @@ class Finished(Message, frozen=True):
     rank: int
     steps: int
     progress: int  # the steps begun plus the boundaries reached
+    whole: bool  # False if it left in the middle of a step
 
 
 class Ready(Message, frozen=True):

@@ -68,6 +68,7 @@ class Worker:
         self._stopping = False
         # The end
         self._first_to_leave: say.Finished | None = None
+        self._abort_at = math.inf  # a step that the first to leave has abandoned
         self._reason: Reason | None = None
         self._ready = False  # whether we have reported that we have nothing more to do
         self._raised: on.Raised | None = None
@@ -194,6 +195,7 @@ class Worker:
                 self._reply(do.Resume(facts=message.facts))
             case say.Finished():
                 self._first_to_leave = message
+                self._abort_at = math.inf if message.whole else self._out.now + limits.WALKOUT
                 self._keep_up_with_leaver()
             case say.Closed():
                 self._out.do(do.StopWatching())
@@ -253,7 +255,10 @@ class Worker:
     def _watch_step(self) -> None:
         settings, now = self._settings, self._out.now
         away, limit = now - self._resumed, settings.stall_timeout
-        if self._in_step and limit and away > limit:
+        if now > self._abort_at:  # If we wait for that worker in a collective, it won't come.
+            self._abort_at = math.inf
+            self._out.do(do.AbortCollectives("another worker has left this step by an exception"))
+        elif self._in_step and limit and away > limit:
             self._fail_for(Cause.STALLED, f"a step has taken over {limit:g} s (stall_timeout)")
         elif self._steps_begun and settings.rescue and self._must_rescue(away):
             self._fail_for(Cause.INTERRUPTED, "the deadline is near, and the step hasn't ended")
@@ -271,11 +276,12 @@ class Worker:
 
     def _watch_wait(self, awaited: int) -> None:
         """After its last step a worker may take as long as it likes, if it shows signs of life."""
-        if self._called is None or (self._ready and self._reason is not Reason.ABANDONED):
+        if self._called is None or self._ready:
             return
         waited, stall = self._out.now - self._called, self._settings.stall_timeout
-        for_save = self.state in (State.SAVING, State.LEAVING) and not self._ready
-        if stall and waited > (limit := max(stall, limits.PEER)):
+        for_save = self.state in (State.SAVING, State.LEAVING)
+        patient = self._boundary.last and self.state is State.VOTING
+        if stall and not patient and waited > (limit := max(stall, limits.PEER)):
             what = "a save did not end" if for_save else f"worker {awaited} did not answer"
             self._fail_for(Cause.INTERRUPTED, f"{what} within {limit:g} s")
         elif waited > self._complaint and not for_save:
@@ -431,6 +437,8 @@ class Worker:
 
     def _conclude(self, votes: say.Vote) -> None:
         saves, meeting, rescue = self._saves, self._meeting, self._settings.rescue
+        if votes.last:  # The time that a peer took to get here is no part of the save's.
+            self._called = self._out.now
         # A save under way has the held copy, and a fresher one would be a second in memory.
         if votes.copied and rescue and (rescue == "every_step" or not votes.saving):
             self._holding.refresh(self._out.now, self._steps_begun)
@@ -487,7 +495,8 @@ class Worker:
         self._reason = reason
         self._go(State.LEAVING)
         if not self._first_to_leave:
-            self._out.announce(say.Finished(self._out.rank, self._steps_begun, self._progress))
+            rank, whole = self._out.rank, reason is not Reason.ABANDONED
+            self._out.announce(say.Finished(rank, self._steps_begun, self._progress, whole))
         if self._saves.busy:
             self._saves.hurry()
         else:
@@ -511,6 +520,9 @@ class Worker:
         first = self._first_to_leave
         if not first or self._progress <= first.progress:
             return False
+        if not first.whole:
+            self._fail_for(Cause.INTERRUPTED, f"worker {first.rank} left a step by an exception")
+            return True
         unit = "calls of the handler" if self._handler else "steps"
         self._fail_for_step_counts(
             f"Worker {first.rank} ended after {first.steps} {unit}, but worker {self._out.rank} "

@@ -10,21 +10,21 @@ from resilient.cluster.found import split
 
 
 @dataclass(frozen=True)
-class Share:
+class Allotment:
     gpus: range  # places among the visible ones, so always within CUDA_VISIBLE_DEVICES
     grow: bool  # whether to take memory as needed, and not all at once
 
 
-def share(cluster: Cluster, visible: int, environ: Mapping[str, str]) -> Share:
+def share(cluster: Cluster, visible: int, environ: Mapping[str, str]) -> Allotment:
     hosts = [_host(address) for address in cluster.workers]
     mine = hosts[cluster.rank]
     grow = hosts.count(mine) > 1
     if not visible or _bound_by_slurm(environ):
-        return Share(range(visible), grow)
+        return Allotment(range(visible), grow)
     # All workers need equally many replicas, so the fullest host sets the number.
     each = max(visible // max(collections.Counter(hosts).values()), 1)
     first = hosts[: cluster.rank].count(mine) * each % visible
-    return Share(range(first, first + each), grow)
+    return Allotment(range(first, first + each), grow)
 
 
 def claim(config: Any, cluster: Cluster, environ: Mapping[str, str]) -> None:

@@ -10,10 +10,10 @@ from typing import Any
 
 from resilient.errors import ConfigError
 from resilient.runtime import private
-from resilient.runtime.walk import Found, Kind, attribute_key, tensorflow_variable, walk
+from resilient.runtime.walk import Contents, Kind, attribute_key, tensorflow_variable, walk
 
 
-def describe(found: Found, initial: Found) -> dict[str, Any]:
+def describe(found: Contents, initial: Contents) -> dict[str, Any]:
     """What `build` needs, and which variables may be absent at a resume."""
     late = {name: v for name, v in found.variables.items() if name not in initial.variables}
     names = {id(variable.value): name for name, variable in found.variables.items()}
@@ -44,7 +44,7 @@ def describe(found: Found, initial: Found) -> dict[str, Any]:
     return {"layers": layers, "optimizers": optimizers, "attached": attached}
 
 
-def build(find: Callable[[], Found], description: dict[str, Any]) -> None:
+def build(find: Callable[[], Contents], description: dict[str, Any]) -> None:
     """Builds the Keras 3 layers and optimizers that were built when `description` was made."""
     done = set()
     # Building a layer can make more layers.
@@ -68,12 +68,12 @@ def build(find: Callable[[], Found], description: dict[str, Any]) -> None:
 class Attachments:
     """Reports each variable that is attached to a module, while there are values to hand out."""
 
-    def __init__(self, found: Found, attached: Callable[[Found], None]) -> None:
+    def __init__(self, found: Contents, attached: Callable[[Contents], None]) -> None:
         self._attached = attached
         self._watches: dict[int, private.AttachmentWatch] = {}
         self._watch(found)
 
-    def _watch(self, found: Found) -> None:
+    def _watch(self, found: Contents) -> None:
         for name, parent in found.trackables.items():
             if id(parent) not in self._watches:
                 self._watches[id(parent)] = private.AttachmentWatch(

@@ -10,13 +10,13 @@ import tensorflow as tf
 from resilient.errors import CheckpointError, ConfigError
 from resilient.log import listing, log, warn_inexact
 from resilient.runtime import feed, late, private, strategy
-from resilient.runtime.walk import Found, Variable, walk
+from resilient.runtime.walk import Contents, Variable, walk
 from resilient.store.arrays import OBJECT, Array, Role, Snapshot
 
 _COPY = "@"  # "name@1" is a variable's value on this worker's second device
 
 
-class State:
+class LiveState:
     def __init__(self, entries: Mapping[str, Any]) -> None:
         if not isinstance(entries, Mapping) or not all(isinstance(k, str) for k in entries):
             raise ConfigError('state must be a dict with names as keys, such as {"model": model}.')
@@ -40,7 +40,7 @@ class State:
                 "start again from its first batch after every restart. Add it to state."
             )
 
-    def _find(self) -> Found:
+    def _find(self) -> Contents:
         return walk(self._entries)
 
     def snapshot(self, step: int, *, light: bool = False) -> Snapshot:
@@ -124,9 +124,9 @@ class State:
         for stateful in self._find().objects.values():
             yield from stateful.catch_up()
 
-    def _restore_attached(self, found: Found) -> None:
+    def _restore_attached(self, found: Contents) -> None:
         variables = {n: v for n, v in found.variables.items() if n in self._waiting}
-        if problems := list(_misfits(Found(variables), self._waiting)):
+        if problems := list(_misfits(Contents(variables), self._waiting)):
             raise CheckpointError(_does_not_fit(None, problems))
         for name, variable in variables.items():
             _assign(name, variable, self._waiting)
@@ -193,7 +193,7 @@ def _describe(array: Array) -> str:
     return f"{array.dtype}{list(array.shape)}"
 
 
-def _misfits(found: Found, arrays: Mapping[str, Array]) -> Iterator[str]:
+def _misfits(found: Contents, arrays: Mapping[str, Array]) -> Iterator[str]:
     for name, variable in found.variables.items():
         value = _copies(variable.value)[0]
         dtype = OBJECT if value.dtype == tf.string else value.dtype.name

@@ -49,7 +49,7 @@ class Variable(NamedTuple):
 
 
 @dataclass
-class Found:
+class Contents:
     variables: dict[str, Variable] = field(default_factory=dict)
     objects: dict[str, Stateful] = field(default_factory=dict)
     layers: dict[str, Any] = field(default_factory=dict)
@@ -71,9 +71,9 @@ _IGNORED = frozenset(
 )
 
 
-def walk(roots: Mapping[str, Any], *, strict: bool = True) -> Found:
+def walk(roots: Mapping[str, Any], *, strict: bool = True) -> Contents:
     """Searches `roots`. If `strict`, whatever the user listed must be something we can save."""
-    found = Found()
+    found = Contents()
     seen: dict[int, Any] = {}  # holds the objects, so that no id is used twice
     names = set()
     queue: deque[Any] = deque((name, roots[name], strict, None, False) for name in sorted(roots))

@@ -17,7 +17,9 @@ USES = "training", "saving", "restarting", "redone"
 
 
 @dataclass
-class Attempt:
+class Summary:
+    """Of one attempt."""
+
     number: int
     began: float  # Unix times
     ended: float
@@ -38,7 +40,7 @@ def number(event: Event, key: str, default: Any = 0) -> Any:
     return value if isinstance(value, int | float) else default
 
 
-def attempts(events: list[Event]) -> list[Attempt]:
+def attempts(events: list[Event]) -> list[Summary]:
     ordered = sorted(events, key=lambda event: event["attempt"])
     groups = [list(group) for _, group in itertools.groupby(ordered, lambda e: e["attempt"])]
     found = [_attempt(group) for group in groups]
@@ -58,7 +60,7 @@ def attempts(events: list[Event]) -> list[Attempt]:
     return found
 
 
-def _attempt(events: list[Event]) -> Attempt:
+def _attempt(events: list[Event]) -> Summary:
     last = {event["event"]: event for event in events}
     first_step = number(last.get("restore", {}), "step")
     # A save began `seconds` before it was noted, and the last step ended `idle` before the exit.
@@ -69,7 +71,7 @@ def _attempt(events: list[Event]) -> Attempt:
         if "train" in last
     )
     end = last.get("failed") or last.get("exit", {})
-    return Attempt(
+    return Summary(
         number=events[0]["attempt"],
         began=events[0]["time"],
         ended=events[-1]["time"],
@@ -83,7 +85,7 @@ def _attempt(events: list[Event]) -> Attempt:
     )
 
 
-def _uses(attempt: Attempt, events: list[Event], until: float, kept: int) -> dict[str, float]:
+def _uses(attempt: Summary, events: list[Event], until: float, kept: int) -> dict[str, float]:
     total = max(until - attempt.began, 0.0)
     if not attempt.progress:
         return dict.fromkeys(USES, 0.0) | {"restarting": total}
@@ -97,7 +99,7 @@ def _uses(attempt: Attempt, events: list[Event], until: float, kept: int) -> dic
     return dict(zip(USES, [stepping - redone, held_up + last_save, rest, redone], strict=True))
 
 
-def history(found: list[Attempt]) -> History:
+def history(found: list[Summary]) -> History:
     saves = [save for attempt in found for save in attempt.saves]
     # A journal that doesn't say which saves were urgent has their kinds.
     urgent = [s for s in saves if s.get("urgent", s.get("kind") in ("notice", "final"))]
@@ -126,10 +128,10 @@ def note_failure(location: str, why: str) -> None:
                 writer.flush(limits.CLOSING)
 
 
-def totals(found: list[Attempt]) -> dict[str, float]:
+def totals(found: list[Summary]) -> dict[str, float]:
     return {use: sum(attempt.seconds[use] for attempt in found) for use in USES}
 
 
-def useful_share(found: list[Attempt]) -> float | None:
+def useful_share(found: list[Summary]) -> float | None:
     seconds = totals(found)
     return seconds["training"] / total if (total := sum(seconds.values())) else None

@@ -20,7 +20,7 @@ _parents: dict[bool, Parent] = {}  # kept for the life of the process: the impor
 
 
 @dataclass
-class Attempt:
+class Start:
     """One start of all workers. Each list has an item for each rank."""
 
     exit_codes: list[int]  # negative for a death by signal
@@ -38,7 +38,7 @@ class Run:
     """
 
     exit_code: int = 0
-    attempts: list[Attempt] = field(default_factory=list)
+    attempts: list[Start] = field(default_factory=list)
     # Each step begun, as (attempt, loop, step), and what each loop's directory was called.
     _begun: set[tuple[int, int, int]] = field(default_factory=set, repr=False)
     _named: dict[int, set[str]] = field(default_factory=dict, repr=False)
@@ -146,7 +146,7 @@ class Harness(Supervisor):
 
     def attempt(self) -> Tally:
         ranks = range(self.size)
-        self._current = Attempt([0] * self.size, [""] * self.size, [[] for _ in ranks])
+        self._current = Start([0] * self.size, [""] * self.size, [[] for _ in ranks])
         self.result.attempts.append(self._current)
         tally = super().attempt()
         self._unfired += [fault for _, fault in self._delayed]

@@ -1,4 +1,4 @@
-"""Keeps a loop's state in its run directory."""
+"""Restores a loop's state from its run directory, and saves it there."""
 
 import ctypes
 import dataclasses
@@ -16,7 +16,7 @@ from resilient.protocol import effects as do
 from resilient.protocol import limits
 from resilient.protocol.events import Restored
 from resilient.protocol.messages import History, Position, Taken
-from resilient.runtime.state import State
+from resilient.runtime.state import LiveState
 from resilient.runtime.strays import strays
 from resilient.store import journal, threads, write
 from resilient.store.arrays import Snapshot
@@ -33,7 +33,7 @@ _trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
 _WORTH_TRIMMING = 32 << 20
 
 
-class RunKeeper:
+class RunCheckpointer:
     def __init__(
         self,
         options: Options,
@@ -52,7 +52,7 @@ class RunKeeper:
             directory, patience=engine.storage_patience, trouble=engine.trouble
         )
         self._pinned: Snapshot | None = None
-        self._state: State | None = None
+        self._state: LiveState | None = None
         self._attempt: Attempt | None = None
         self._history = History()
         self._must_trim = False
@@ -62,7 +62,7 @@ class RunKeeper:
         engine = self.engine
         with engine.starting():
             hooks.observer.opened(self._directory.location)
-            self._state = State(self._entries)
+            self._state = LiveState(self._entries)
             self._state.snapshot(0)  # What can't be saved should fail now, not at the first notice.
             try:
                 attempt = self._take_directory()
