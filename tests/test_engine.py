@@ -1,8 +1,12 @@
 """What the engine keeps while it runs: threads, keys and memory."""
 
-from helpers import assert_codes
+import gc
+
+from helpers import assert_codes, count_to
 
 from resilient import testing
+from resilient.store.arrays import Snapshot
+from resilient.store.saving import Saver
 
 
 def test_the_engine_has_few_standing_threads_and_leaves_none(script):
@@ -58,3 +62,18 @@ def test_nothing_piles_up_in_a_long_run(script):
         assert rank or len(keys) < 150, len(keys)
     """)
     assert_codes(testing.run(path), [0, 0])
+
+
+def test_only_one_copy_is_kept_when_saves_follow_each_other(monkeypatch):
+    kept, write = [], Saver._write
+
+    def counting(saver, snapshot, plan):
+        steps = {each.step for each in gc.get_objects() if type(each) is Snapshot}
+        kept.append({step for step in steps if 0 < step < snapshot.step} - before)
+        return write(saver, snapshot, plan)
+
+    gc.collect()
+    before = {each.step for each in gc.get_objects() if type(each) is Snapshot}
+    monkeypatch.setattr(Saver, "_write", counting)
+    count_to(6)
+    assert kept == [set()] * 6

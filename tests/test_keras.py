@@ -50,11 +50,14 @@ def test_every_stopping_point():
     [
         {"data": "numpy", "place": 0},
         pytest.param({"data": "unknown length", "place": 9}, marks=pytest.mark.long),
-        {"data": "endless", "compile": {"steps_per_execution": 2}, "stops": [2, 5]},
+        pytest.param(
+            {"data": "endless", "compile": {"steps_per_execution": 2}, "stops": [2, 5]},
+            marks=pytest.mark.long,
+        ),
         {"data": "indexed", "verbose": 1},
         {"data": "streamed"},
         pytest.param({"data": "numpy", "legacy": True}, marks=pytest.mark.long),
-        {"data": "indexed", "legacy": True},
+        pytest.param({"data": "indexed", "legacy": True}, marks=pytest.mark.long),
     ],
     ids=str,
 )

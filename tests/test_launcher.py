@@ -71,6 +71,7 @@ def test_gives_up_after_three_restarts_without_progress(end):
     assert "Giving up" in result.stderr
 
 
+@pytest.mark.long
 def test_a_segfault_leaves_a_stack_and_the_status_says_that_the_run_has_failed():
     body = """
 import ctypes, tensorflow as tf, resilient
@@ -123,6 +124,7 @@ def test_bad_command_lines(arguments, message):
     assert result.returncode == 1 and message in result.stderr and "Traceback" not in result.stderr
 
 
+@pytest.mark.long
 def test_restarts_a_preempted_worker_and_forwards_its_own_sigterm(launch, undisturbed):
     launcher = launch(TOY, '{"steps": 100000, "pause": 0.02}')
     wait_until(lambda: events("train"))

@@ -146,6 +146,7 @@ def test_squeue_that_fails_or_hangs_is_asked_again(body, monkeypatch):
     assert 280 < source.ask() <= 290
 
 
+@pytest.mark.long
 def test_signals_and_a_file_stop_real_workers_once_each(script):
     path = script("""
         from resilient.store import journal, run

@@ -89,7 +89,8 @@ def test_sigkill_during_an_agreement(toy, undisturbed):
 STAGES = [(1, "save"), (1, "write"), (0, "written"), (0, "commit"), (0, "committed"), (0, "prune")]
 
 
-@pytest.mark.parametrize("rescue", ["every_step", pytest.param(False, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("rescue", ["every_step", False])
 def test_sigkill_at_every_stage_of_a_save(toy, undisturbed, rescue):
     # With saves in between, or the launcher would rightly give up.
     faults = [kill(worker, 9 * n, phase=phase) for n, (worker, phase) in enumerate(STAGES, 1)]
@@ -299,10 +300,11 @@ def test_a_kill_in_the_first_save_puts_no_ones_values_in_anothers_place(toy, und
 def test_the_hold_interval():
     assert hold_interval(0.001, 0) == pytest.approx(0.1)
     assert hold_interval(0, 2 * 10**9) == pytest.approx(100)
-    assert hold_interval(0.1, 0, age=0.3) == pytest.approx(0.3)
+    assert hold_interval(0.1, 0, age=3) == pytest.approx(3)
 
 
-@pytest.mark.parametrize("data", ["dataset", pytest.param("streamed", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("data", ["dataset", "streamed"])
 def test_keras(toy, data):
     fit = {"script": SCRIPTS / "fit.py", "data": data}
     toy(folder="calm", **fit)

@@ -8,7 +8,8 @@ from resilient.testing import Fault
 RESEARCH = SCRIPTS / "research.py"
 
 
-@pytest.mark.parametrize("workers", [pytest.param(1, marks=pytest.mark.long), 2])
+@pytest.mark.long
+@pytest.mark.parametrize("workers", [1, 2])
 def test_a_research_loop_resumes_exactly(toy, undisturbed, workers):
     run = toy(workers, [Fault(workers - 1, 4)], script=RESEARCH)
     assert_exact(run, undisturbed(workers, script=RESEARCH))

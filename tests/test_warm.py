@@ -46,6 +46,7 @@ def launch(*flags, epochs="7", restarts=2, env=None, before=""):
     return [json.loads(line) for line in Path("seen").read_text().splitlines()], result.stderr
 
 
+@pytest.mark.long
 def test_a_warm_restart_is_like_a_cold_start(tmp_path):
     seen, _ = launch()
     assert [each[0] for each in seen] == [False, True, True]

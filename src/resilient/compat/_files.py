@@ -67,6 +67,9 @@ class Files:
     def at_boundary(self, step: int, *, last: bool) -> None:
         self._step, self._boundaries = step, self._boundaries + 1
 
+    def after_boundary(self) -> None:
+        pass
+
     def position(self) -> Position:
         return {"boundary": self._boundaries}  # A call that raises is no step, but changes state.
 

@@ -125,15 +125,17 @@ class RunCheckpointer:
 
     def at_boundary(self, step: int, *, last: bool) -> None:
         before, self.step = self.step, step
-        if self._must_trim:  # By now the copy that was replaced is gone.
-            self._must_trim = False
-            _trim(0)
         if hooks.observer.traces:
             hooks.observer.see(self._snapshot(light=True), strays, last=last)
         if before == self._first_step < step and self._state:
             self._state.warn_of_unsaved_input()
             self._snapshot(light=True)  # The first step makes variables that we may have to refuse.
             threads.start(write.orbax)  # so that a notice's save needn't wait for the import
+
+    def after_boundary(self) -> None:
+        if self._must_trim:  # The copy that was replaced is gone, and the step will make the next.
+            self._must_trim = False
+            _trim(0)
 
     def copy(self, *, full: bool) -> tuple[Snapshot, int, bool]:
         snapshot = self._snapshot(light=not full)

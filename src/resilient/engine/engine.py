@@ -7,7 +7,7 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Protocol
 
 from resilient import errors, hooks
@@ -37,6 +37,8 @@ class Checkpointer(Protocol):
     def position(self) -> Position: ...
 
     def at_boundary(self, step: int, *, last: bool) -> None: ...
+
+    def after_boundary(self) -> None: ...
 
     def copy(self, *, full: bool) -> tuple[Any, int, bool]:
         """The state, its size, and whether a save needs nothing more."""
@@ -119,6 +121,7 @@ class Engine:
             self.close(error)
             raise
         self.call(on.Boundary(step, self._checkpointer.position(), last))
+        self._checkpointer.after_boundary()
 
     def pause(self) -> None:
         """A boundary in work that is no training, such as skipping input, to heed notices in it."""
@@ -249,7 +252,8 @@ class Engine:
             case do.Announce() | do.Tell() if network:
                 network.send(effect)
             case do.Job():
-                threads.start(lambda: self._work(effect), "job")
+                handed = [effect]  # The thread outlives this job, and must not keep its copy.
+                threads.start(lambda: self._work(handed.pop), "job")
             case do.Hurry():
                 self._checkpointer.run(effect)
             case do.Log():
@@ -278,7 +282,8 @@ class Engine:
                         threads.start(stream.flush).result(limits.MESSAGE)
                 os._exit(effect.code)
 
-    def _work(self, job: do.Job | None) -> None:
+    def _work(self, first: Callable[[], do.Job]) -> None:
+        job: do.Job | None = first()
         while job:
             try:
                 event: on.Event = on.Done(job, self._checkpointer.run(job), self.trouble.seconds)

@@ -20,6 +20,7 @@ def hold_interval(refresh_seconds: float, size: int, age: float = math.inf) -> f
     """The seconds between refreshes of the held copy that keep their cost within the budget.
 
     The first measures, taken among imports and tracing, are far too high. So they can at most
-    double the `age`, which is the time from the first refresh to the last.
+    double the `age`, which is the time from the first refresh to the last, or add a second.
     """
-    return min(refresh_seconds / _HOLD_BUDGET, age) + size / _COPIED_BYTES_PER_SECOND / _HOLD_BUDGET
+    measured = min(refresh_seconds / _HOLD_BUDGET, max(age, 1.0))
+    return measured + size / _COPIED_BYTES_PER_SECOND / _HOLD_BUDGET
