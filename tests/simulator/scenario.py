@@ -15,7 +15,7 @@ KINDS = {  # how often each is drawn
     "cut": 1,
     "delay": 1,  # The worker's messages take seconds from now on.
     "hang": 2,  # The training thread never leaves its next step.
-    "bug": 1,  # An exception in the next step.
+    "bug": 2,  # An exception in the next step.
     "reset": 1,  # A collective fails, though all workers live.
     "outage": 2,
     "full": 1,  # The storage refuses data.
@@ -66,7 +66,7 @@ def draw(seed):
     )
     kinds = rng.choices(list(KINDS), KINDS.values(), k=rng.choice([0, 1, 1, 1, 1, 1, 1, 2, 2, 3]))
     events = (45 + 12 * steps) * workers + 30  # about as many as a run has
-    faults, catches = [], rng.choice(["nothing", "nothing", "step", "for"])
+    faults, catches = [], rng.choice(["nothing", "step", "for"])
     for kind in kinds:
         if settings.stall_timeout or kind != "hang":
             seconds = (
