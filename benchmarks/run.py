@@ -10,6 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import grace
 import recovery
 import simulation
 import tables
@@ -100,6 +101,7 @@ def groups(rounds):
             for ms, n in [(25, 12), (2, 4)]  # A difference of 2% takes many samples to see.
         },
         "recovery": lambda: recovery.measure(rounds),
+        "grace": lambda: grace.measure(rounds, SCRATCH.value),
         "tenfold": lambda: states("growth", tenfold, few),
         "resumes": lambda: {
             f"{what} {size:,}": script("growth.py", what, size, rounds)

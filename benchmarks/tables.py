@@ -40,6 +40,11 @@ def comparison(results):
         yield title, *(figure(side[name], " s") for side in pair)
     shares = (figure(side["useful"], "%", 100, 0) for side in (theirs, warm))
     yield "Useful share of wall time, a fault every 15 s", *shares
+    for title, name in [
+        ("SIGTERM to the last step, with 15 s of grace and 1 GiB of state", "trained"),
+        ("The same, to the exit", "gone"),
+    ]:
+        yield title, "not measured", figure(results["grace"][name], " s", 1, 1)
     sides = "tensorflow", "ours"
     for state, samples in results["saves"].items():
         title = f"SIGTERM to a durable checkpoint, {state}; raw {figure(samples['raw'], ' s')}"

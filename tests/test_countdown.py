@@ -7,6 +7,7 @@ import pytest
 from helpers import TOY, assert_codes, assert_same, events
 
 from resilient import testing
+from resilient.protocol import limits
 from resilient.protocol.countdown import Countdown
 from resilient.testing import Fault
 
@@ -93,10 +94,12 @@ def test_fifteen_seconds_of_grace_with_a_gibibyte_of_state(undisturbed):
     assert_codes(first, [143, 143])
     notice = begun[20]
     times = [moment for step, moment in sorted(begun.items()) if step >= 20]
-    trained = sum(gap for a, b in itertools.pairwise(times) if (gap := b - a) < 0.5)
-    print(f"trained for {trained:.1f} s; gone after {gone - notice:.1f} s")
-    assert trained > 7.5
     assert gone - notice < 15
+    # How long it can train depends on the disk; the benchmarks have that figure. On any disk it
+    # gives up no more than the reserve, and a save's time if training on isn't worth another save.
+    step = max((b - a for a, b in itertools.pairwise(times)), default=0)
+    save = 1.25 * max(event["seconds"] for event in events("save"))
+    assert 15 - (times[-1] - notice) < limits.EXIT + 2 * step + 2 * save
     second = testing.run(TOY, [switches])
     assert second.attempts[0].steps[0][0] == max(begun) + 1
     assert_same(second, undisturbed(ballast=1024, steps=400))
