@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -22,6 +24,11 @@ def count_to(steps, directory="run", **options):
         for _ in loop.steps(steps):
             value.assign_add(tf.ones(5000, tf.int32))
     return restored
+
+
+def command(*arguments):
+    """What `resilient` prints."""
+    return subprocess.check_output([sys.executable, "-m", "resilient", *arguments], text=True)
 
 
 def events(kind, directory="run"):

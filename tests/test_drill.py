@@ -83,7 +83,7 @@ def test_a_tolerance(drill, script):
 def test_seeded_but_unsaved_randomness(drill, script):
     code, output = drill(*ONE, looping(script, "tf.random.normal([])"))
     assert code == 1 and "resumes wrongly" in output
-    assert "tf.random.normal(...) at" in output and "script.py:12" in output
+    assert "logged: THIS RUN IS NOT EXACT: it draws random" in output and "script.py:12" in output
 
 
 def test_a_script_that_is_not_deterministic(drill, script):
@@ -141,11 +141,105 @@ def test_other_runs_can_be_read_and_the_users_files_are_safe(drill, script):
 
 
 @pytest.mark.parametrize(
-    "body, message", [("1 / 0", "ZeroDivisionError"), ("pass", "took no step")]
+    "body, message",
+    [
+        ("1 / 0", "ZeroDivisionError"),
+        ("pass", "took no step"),
+        (
+            """
+            for name, steps in [("long", 9), ("brief", 2)]:
+                with resilient.Loop(name, {"it": tf.Variable(0)}) as loop:
+                    list(loop.steps(steps))
+            """,
+            "too few steps to be interrupted in .*brief",
+        ),
+    ],
 )
 def test_scripts_that_cannot_be_drilled(drill, script, body, message):
     with pytest.raises(ResilientError, match=message):
         drill(*ONE, script(body))
+
+
+def test_a_short_loop_gets_every_fault_that_was_asked_for(drill, script):
+    path = script("""
+        total = tf.Variable(0)
+        with resilient.Loop("mine", {"total": total}) as loop:
+            for step in loop.steps(5):
+                total.assign_add(1)
+    """)
+    code, output = drill("--workers=1", "--faults=term", "--count=3", path)
+    assert code == 0 and "faults: 3; restarts: 3" in output
+
+
+def test_a_fault_that_has_no_effect_fails_the_drill(drill, script, monkeypatch):
+    inject = Harness.inject
+    monkeypatch.setattr(Harness, "inject", lambda run, f: f.signal == 9 or inject(run, f))
+    code, output = drill("--workers=1", "--count=1", looping(script, "1.0"))
+    assert code == 1 and "tested nothing:\n  SIGKILL in " in output
+
+
+@pytest.mark.long
+def test_steps_per_execution_loses_no_fault(drill, script):
+    path = script("""
+        import keras
+        with resilient.init().scope():
+            keras.utils.set_random_seed(0)
+            model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+            model.compile("adam", "mse", steps_per_execution=3)
+        x = np.linspace(0, 1, 32)[:, None]
+        model.fit(x, x, 4, 3, callbacks=[resilient.keras.PreemptionCheckpoint("mine")])
+    """)
+    code, output = drill(path)
+    assert code == 0 and "faults: 4; restarts: 4" in output and "as on one worker" in output
+
+
+@pytest.mark.parametrize(
+    "loss, rows, code, message",
+    [
+        ("tf.reduce_mean(errors)", "8", 1, "2 workers don't train as one does"),
+        pytest.param("tf.reduce_sum(errors) / 8", "8", 0, "as on one", marks=pytest.mark.long),
+        pytest.param(
+            "tf.reduce_sum(errors) / 8",
+            "4 * strategy.num_replicas_in_sync",
+            0,
+            "because that gets other rows",
+            marks=pytest.mark.long,
+        ),
+        pytest.param(
+            "tf.reduce_sum(errors * rng.uniform(tf.shape(errors))) / 8",
+            "8",
+            0,
+            "its own random numbers",
+            marks=pytest.mark.long,
+        ),
+    ],
+)
+def test_the_first_updates_are_compared_with_one_workers(drill, script, loss, rows, code, message):
+    path = script(f"""
+        import keras
+        strategy = resilient.init()
+        with strategy.scope():
+            layer = keras.layers.Dense(1, kernel_initializer="ones")
+            optimizer = keras.optimizers.Adam()
+            layer.build((None, 1))
+            rng = tf.random.Generator.from_seed(0)
+        rows = {rows}
+        data = resilient.data.indexed(np.arange(32, dtype="float32")[:, None], rows)
+
+        def step(x):
+            with tf.GradientTape() as tape:
+                errors = layer(x) ** 2
+                loss = {loss}
+            optimizer.apply(tape.gradient(loss, layer.weights), layer.weights)
+
+        train = tf.function(lambda x: strategy.run(step, [x]))
+        state = dict(layer=layer, optimizer=optimizer, data=data, rng=rng)
+        with resilient.Loop("mine", state) as loop:
+            for _ in loop.steps(8):
+                train(next(data))
+    """)
+    found, output = drill("--faults=term", "--count=1", path)
+    assert found == code and message in output, output
 
 
 @pytest.mark.long

@@ -10,9 +10,9 @@ from helpers import SCRIPTS, assert_refused
 
 from resilient import testing
 
-COMPARED = ["arrays", "structures", "tuples", "custom", "clipping", "own_loop"]
+COMPARED = ["arrays", "structures", "tuples", "custom", "clipping", "own_loop", "outside"]
 RARER = ["masked", "loss_scaled", "eager", "synchronized"]
-OTHERS = ["unsynchronized", "randomness", "contract", "outside"]
+OTHERS = ["unsynchronized", "randomness", "contract"]
 
 
 def run_cases(folder, workers, cases):
@@ -92,10 +92,6 @@ def test_dropout_differs_between_workers_but_its_state_does_not(usual):
 
 def test_train_function_takes_a_plain_iterator_and_never_reads_ahead(usual):
     assert [worker["contract"] for worker in usual[1]] == [{"left": [1, 0], "updates": 6}] * 2
-
-
-def test_a_metric_made_outside_the_scope_is_refused(usual):
-    assert all("outside strategy.scope()" in worker["outside"]["error"] for worker in usual[1])
 
 
 def test_moved_parts_stop_only_a_distributed_fit(script):

@@ -24,6 +24,7 @@ jobs:
       - run: make check
       - run: make test
       - run: make test-long
+      - run: make test-ordinary
       - run: make test-wheel
       - uses: mamba-org/setup-micromamba@v2
       - run: sudo --preserve-env env "PATH=$PATH" make test-storage

@@ -23,6 +23,10 @@ class RefusedError(CheckpointError):
     """The storage refuses a call, and would again: it is full, say, or we have no permission."""
 
 
+class InexactError(ResilientError):
+    """The run may not end as an undisturbed one would, and `on_inexact` is "stop"."""
+
+
 class WorkerError(ResilientError):
     """Another worker, or one of our background threads, met an error."""
 

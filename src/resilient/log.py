@@ -1,6 +1,7 @@
 """The package's logger."""
 
 import contextlib
+import functools
 import logging
 import sys
 
@@ -32,10 +33,9 @@ if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)
 
 
-def warn_inexact(message: str) -> None:
-    """Says that the run may not end as an undisturbed one would. A drill is told too."""
+@functools.cache
+def warn_once(message: str) -> None:
     log.warning("%s", message, stacklevel=2)
-    hooks.observer.recorded({"event": "inexact", "message": message})
 
 
 def listing(lines: list[str], limit: int = 20) -> str:

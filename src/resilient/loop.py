@@ -43,6 +43,10 @@ class Loop:
             signal, the path of a notice file, a `timedelta` that limits the life of the process,
             or a function that gives None or False while all is well, and then the seconds left,
             or True if it doesn't know.
+        may_change: Names in `state` that start afresh, with a warning, if the checkpoint doesn't
+            fit them. A name may be a path, such as "model/optimizer".
+        on_inexact: Whether to "warn" or to "stop" on learning that the run may not end as an
+            undisturbed one would.
     """
 
     def __init__(
@@ -58,6 +62,8 @@ class Loop:
         stall_timeout: float | None = 1800.0,
         rescue: bool | Literal["every_step"] = True,
         notices: Sequence[Choice] = (),
+        may_change: Sequence[str] = (),
+        on_inexact: Literal["warn", "stop"] = "warn",
     ) -> None:
         self._options = Options(
             grace_period=grace_period,
@@ -68,6 +74,8 @@ class Loop:
             stall_timeout=stall_timeout,
             rescue=rescue,
             notices=notices,
+            may_change=may_change,
+            on_inexact=on_inexact,
         )
         self._directory = resolve(directory, train=True)
         self._state = state
@@ -90,7 +98,7 @@ class Loop:
             self._options, self._directory, self._state, self._position, self._prepare
         )
         self._engine = self._checkpointer.engine
-        self._checkpointer.open()
+        self._checkpointer.open(sys._getframe(1))
         self._step = self._checkpointer.step
         self._open, self._block = True, Spot.of(sys._getframe(1))
         return self
@@ -110,6 +118,8 @@ class Loop:
     @property
     def step(self) -> int:
         """The number of steps done, which is the number of the step under way."""
+        if self._open and self._checkpointer.first_step:
+            self._checkpointer.first_step.knows_step = True
         return self._step
 
     def steps(self, limit: int) -> Iterator[int]:
@@ -158,7 +168,7 @@ class Loop:
         if self._step < end and not self._at_boundary:
             self._boundary(engine, last=False)
         while self._step < end:
-            engine.begin_step(self._step)
+            self._checkpointer.begin_step(self._step)
             self._pass = [limit, self._step + 1]
             yield self._step
             self._pass = None

@@ -27,6 +27,7 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #222; max-width: 60rem; marg
 h1 { font-size: 1.4rem; margin: 0; overflow-wrap: anywhere } h2 { font-size: 1.1rem }
 svg { width: 100%; height: auto } table { border-collapse: collapse; width: 100% }
 th, td { text-align: left; padding: .2rem .6rem; border-bottom: 1px solid #ddd }
+li { white-space: pre-wrap }
 """
 
 
@@ -71,6 +72,13 @@ def _page(path: Objects, events: list[journal.Event]) -> str:
         "<tr>" + "".join(f"<td>{html.escape(cell)}</td>" for cell in row) + "</tr>\n"
         for row in status.attempt_rows(attempts, state)
     )
+    reasons = status.reason_lines(story.reasons(attempts))
+    exact = (
+        f"<p>The run is not exact:</p><ul>{''.join(f'<li>{html.escape(r)}</li>' for r in reasons)}"
+        "</ul>"
+        if reasons
+        else "<p>The run is exact, as far as its journal knows.</p>"
+    )
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8">{_MARK}
 <meta name="viewport" content="width=device-width"><title>{name}</title><style>{_STYLE}</style>
@@ -78,6 +86,7 @@ def _page(path: Objects, events: list[journal.Event]) -> str:
 <p>{state.capitalize()}, at step {attempts[-1].last_step:,} in attempt {attempts[-1].number}.
 Useful training took
 {story.useful_share(attempts) or 0:.0%} of {status.duration(sum(seconds.values()))}.</p>
+{exact}
 <h2>Progress</h2>{_svg(_progress(events, attempts))}
 <h2>Where the time went</h2>{_svg(_time_used(seconds))}
 <h2>Attempts</h2>

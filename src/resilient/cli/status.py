@@ -5,6 +5,7 @@ Shows a run's attempts and checkpoints. It only reads, so it is safe on a live r
 
 import json
 import sys
+import textwrap
 import time
 from typing import Any
 
@@ -47,11 +48,12 @@ def main(values: flags.FlagValues, arguments: list[str]) -> int:
     checkpoints = list(filter(None, described))
     checkpoints = _vanished(story.history(attempts).last_saved, checkpoints) + checkpoints
     state, useful = state_of(path, attempts), story.useful_share(attempts)
+    reasons = story.reasons(attempts)
     if values.json:
-        hidden = "progress", "saves"
+        hidden = "progress", "saves", "inexact"
         rows = [{k: v for k, v in vars(a).items() if k not in hidden} for a in attempts]
-        whole = {"state": state, "useful_share": useful, "attempts": rows}
-        print(json.dumps(whole | {"checkpoints": checkpoints}, indent=2))
+        whole = {"state": state, "exact": not reasons, "reasons": reasons, "useful_share": useful}
+        print(json.dumps(whole | {"attempts": rows, "checkpoints": checkpoints}, indent=2))
     else:
         width = None if sys.stdout.isatty() else 1000  # One line a row, for grep.
         console = Console(markup=False, highlight=False, emoji=False, width=width)
@@ -59,6 +61,9 @@ def main(values: flags.FlagValues, arguments: list[str]) -> int:
         if state == "live" and events:
             age = duration(time.time() - events[-1]["time"])
             console.print(f"steps and times are as of the journal's last line, {age} ago")
+        console.print("exact: no" if reasons else "exact: yes, as far as the journal knows")
+        for line in reason_lines(reasons):
+            console.print(textwrap.indent(line, "  "), soft_wrap=True)
         if useful is not None:
             console.print(f"useful share of wall time: {useful:.0%}")
         if len(attempts) > 20:
@@ -74,6 +79,11 @@ def state_of(path: Objects, attempts: list[story.Summary]) -> str:
         return "live"
     reason = attempts[-1].reason if attempts else "unknown"
     return {"finished": "finished", "error": "failed"}.get(reason, "interrupted")
+
+
+def reason_lines(reasons: list[dict[str, Any]]) -> list[str]:
+    lines = [f"attempt {each['attempt']}: {each['message']}" for each in reasons]
+    return lines[:20] + [f"... and {len(lines) - 20} more; --json gives all"] * (len(lines) > 20)
 
 
 def attempt_rows(attempts: list[story.Summary], state: str) -> list[list[str]]:

@@ -5,12 +5,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from resilient import inexact
 from resilient.data import _batches
 from resilient.data._pipeline import Pipeline
 from resilient.data._progress import progress
 from resilient.errors import CheckpointError, ConfigError
 from resilient.keras.distribute import internals
-from resilient.log import log, warn_inexact
+from resilient.log import log
 from resilient.runtime import strategy
 from resilient.runtime.feed import Input, fingerprint
 
@@ -237,10 +238,11 @@ class Streamed(Input):
         if "fingerprint" not in target:
             log.info("Only the input's position was saved, so the skipped batches go unchecked.")
         elif target["fingerprint"] != self._fingerprint():
-            warn_inexact(
+            inexact.report(
+                inexact.Reason.OTHER_INPUT,
                 "THIS RESUME IS NOT EXACT: reading the input again gave other batches than "
                 "before, so records may be repeated or missed in this epoch. Seed every shuffle, "
-                "random op and generator in dataset_fn, and leave its files unchanged."
+                "random op and generator in dataset_fn, and leave its files unchanged.",
             )
 
     def _skipped(self) -> int:

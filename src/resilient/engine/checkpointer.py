@@ -3,23 +3,28 @@
 import ctypes
 import dataclasses
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from types import FrameType
 from typing import Any
 
 from resilient import hooks
 from resilient.engine import restoring
 from resilient.engine.engine import Engine
 from resilient.engine.options import Options
+from resilient.engine.resizing import report_resize
 from resilient.errors import RefusedError
 from resilient.log import log
 from resilient.protocol import effects as do
 from resilient.protocol import limits
 from resilient.protocol.events import Restored
-from resilient.protocol.messages import History, Position, Taken
+from resilient.protocol.messages import History, Names, Position, Taken
+from resilient.runtime import alike, matching
+from resilient.runtime.first_step import FirstStep
+from resilient.runtime.hyperparameters import Hyperparameters
 from resilient.runtime.state import LiveState
 from resilient.runtime.strays import strays
 from resilient.store import journal, threads, write
-from resilient.store.arrays import Snapshot
+from resilient.store.arrays import Role, Snapshot
 from resilient.store.attempt import Attempt, unwritable
 from resilient.store.objects import Objects
 from resilient.store.rescue import Rescuer, warn_of_stand_ins
@@ -41,8 +46,18 @@ class RunCheckpointer:
         entries: Mapping[str, Any],
         position: Callable[[], Position],
         prepare: Callable[[Position | None], None],
+        *,
+        optional: Collection[str] = (),
+        only_logged: Collection[str] = (),
     ) -> None:
-        """`prepare` gets the saved position, if there is one, just before the state is restored."""
+        """`prepare` gets the saved position, if there is one, just before the state is restored.
+
+        What is under a path in `optional` may come and go between starts. The metrics under a
+        path in `only_logged` have no effect on training.
+        """
+        self._optional, self._only_logged = optional, only_logged
+        self.first_step: FirstStep | None = None
+        self._hyperparameters: Hyperparameters | None = None
         self.step = self._first_step = 0
         self.restored: Position | None = None
         self.approximate = False  # whether what was restored had stand-ins for lost values
@@ -57,12 +72,13 @@ class RunCheckpointer:
         self._history = History()
         self._must_trim = False
 
-    def open(self) -> None:
-        """Takes the run directory and restores the newest checkpoint."""
+    def open(self, script: FrameType | None = None) -> None:
+        """Takes the run directory and restores the newest checkpoint. See `FirstStep`."""
         engine = self.engine
         with engine.starting():
             hooks.observer.opened(self._directory.location)
             self._state = LiveState(self._entries)
+            self._hyperparameters = Hyperparameters(self._state.find())
             self._state.snapshot(0)  # What can't be saved should fail now, not at the first notice.
             try:
                 attempt = self._take_directory()
@@ -72,6 +88,21 @@ class RunCheckpointer:
             self._rescuer = Rescuer(attempt, engine.rank, engine.size)
             engine.begin_attempt(journal.Journal(self._directory, attempt.number, engine.rank))
             self.restore()
+            self._compare_workers(self._state, self._hyperparameters)
+            self.first_step = FirstStep(script)
+
+    def _compare_workers(self, state: LiveState, hyperparameters: Hyperparameters) -> None:
+        def share(names: list[str]) -> list[list[str]]:
+            return [each.names for each in self.engine.share(Names(names))]
+
+        if self.engine.size > 1:
+            alike.check(state.find(), share)
+            hyperparameters.compare_workers(share)
+
+    def begin_step(self, step: int) -> None:
+        self.engine.begin_step(step)
+        if self.first_step:
+            self.first_step.begin(step)
 
     def _take_directory(self) -> Attempt:
         mine = None
@@ -87,7 +118,7 @@ class RunCheckpointer:
         return self._attempt
 
     def restore(self) -> None:
-        assert self._state and self._attempt
+        assert self._state and self._attempt and self._hyperparameters
         engine, start = self.engine, time.monotonic()
         found = restoring.newest_usable(engine, self._directory)
         self._prepare(found.snapshot.notes["position"] if found else None)
@@ -104,10 +135,22 @@ class RunCheckpointer:
             return
         checkpoint, manifest, snapshot = found
         self.approximate = bool(manifest.approximate)
-        warn_of_stand_ins(manifest)
+        sums = (name for name, array in snapshot.arrays.items() if array.role is Role.SUM)
+        logged = {n for n in sums if any(matching.is_under(n, path) for path in self._only_logged)}
+        warn_of_stand_ins(manifest, harmless=logged)
+        if manifest.workers != engine.size:
+            report_resize(manifest, engine.size)
         # A rescue saves only a stream's position. Its last saved iterator shortens the way there.
         streams = self._state.streams() if manifest.kind == "rescue" else []
-        self._state.restore(snapshot, restoring.head_start(engine, self._directory, streams))
+        before, may_change = snapshot.notes.get("hyperparameters", {}), engine.options.may_change
+        afresh = self._state.restore(
+            snapshot,
+            restoring.head_start(engine, self._directory, streams),
+            may_change=may_change,
+            optional=self._optional,
+            unbuilt=[name for name in may_change if self._hyperparameters.is_new(name, before)],
+        )
+        self._hyperparameters.resume(before, afresh)
         self.step = self._first_step = step
         self.restored = snapshot.notes["position"]
         del found, snapshot
@@ -127,9 +170,11 @@ class RunCheckpointer:
         before, self.step = self.step, step
         if hooks.observer.traces:
             hooks.observer.see(self._snapshot(light=True), strays, last=last)
-        if before == self._first_step < step and self._state:
-            self._state.warn_of_unsaved_input()
-            self._snapshot(light=True)  # The first step makes variables that we may have to refuse.
+        if before < step and self._state and self.first_step and self.first_step.watching:
+            # The first step makes variables that we may have to refuse.
+            arrays, found = self._snapshot(light=True).arrays, self._state.find()
+            saved = [arrays[name].data.tobytes() for name in found.objects.keys() & arrays.keys()]
+            self.first_step.end(found, saved)
             threads.start(write.orbax)  # so that a notice's save needn't wait for the import
 
     def after_boundary(self) -> None:
@@ -164,11 +209,18 @@ class RunCheckpointer:
                     self._attempt.lease.release(max(limit - time.monotonic(), limits.LAST_CLOSING))
 
     def close(self) -> None:
+        if self.first_step:
+            self.first_step.close()
+        if self._hyperparameters:
+            self._hyperparameters.close()
         if self._state:
             self._state.close(trained=self.step > self._first_step)
 
     def _snapshot(self, *, light: bool = False) -> Snapshot:
-        assert self._state
+        assert self._state and self._hyperparameters
         snapshot = self._pinned or self._state.snapshot(self.step, light=light)
-        notes = snapshot.notes | {"position": self.position()}
+        notes = snapshot.notes | {
+            "position": self.position(),
+            "hyperparameters": self._hyperparameters.notes,
+        }
         return dataclasses.replace(snapshot, step=self.step, notes=notes)

@@ -10,19 +10,19 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Protocol
 
-from resilient import errors, hooks
+from resilient import errors, hooks, inexact
 from resilient.cluster import Cluster
 from resilient.engine.diagnosis import Diagnosis, failure_of, is_departure
 from resilient.engine.network import Network
 from resilient.engine.options import Options
 from resilient.engine.stacks import Stacks
-from resilient.errors import ConfigError, Preempted, ResilientError, WorkerError
+from resilient.errors import ConfigError, InexactError, Preempted, ResilientError, WorkerError
 from resilient.log import log
-from resilient.notices import polling, signals, sources
+from resilient.notices import notebook, polling, signals, sources
 from resilient.protocol import effects as do
 from resilient.protocol import events as on
 from resilient.protocol import limits
-from resilient.protocol.messages import Fact, Failure, Position
+from resilient.protocol.messages import Fact, Failure, Inexact, Position
 from resilient.protocol.states import State
 from resilient.protocol.worker import Worker
 from resilient.runtime import private
@@ -70,6 +70,8 @@ class Engine:
         self._diagnosis = Diagnosis()
         self._causes: dict[Failure, BaseException] = {}
         self._ending: BaseException | None = None  # what the script was last told
+        self._interrupts = notebook.Interrupts()
+        self._inexact = ""  # the first reason
 
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:
@@ -79,7 +81,10 @@ class Engine:
             signals.warn_unwatched()
         if self._network:
             self._network.start()
+        else:
+            self._interrupts.watch()
         threads.start(self._keep_time, "clock")
+        inexact.listeners.append(self._found_inexact)
         with self.guard():
             yield
 
@@ -107,10 +112,13 @@ class Engine:
         return self.call(on.Share(fact)).facts or []
 
     def begin_step(self, step: int) -> None:
+        self._stop_if_inexact()
         self.call(on.StepBegan())
+        self._interrupts.in_step = True
         hooks.observer.reached("step", step)
 
     def end_step(self) -> None:
+        self._interrupts.in_step = False
         self._handle(on.StepEnded())
 
     def boundary(self, step: int, *, last: bool = False) -> None:
@@ -120,8 +128,22 @@ class Engine:
         except BaseException as error:
             self.close(error)
             raise
-        self.call(on.Boundary(step, self._checkpointer.position(), last))
+        self._stop_if_inexact()
+        interrupted = self._interrupts.pending
+        self.call(on.Boundary(step, self._checkpointer.position(), last or interrupted))
         self._checkpointer.after_boundary()
+        self._interrupts.in_step &= not last
+        if interrupted:
+            with self.guard():
+                raise KeyboardInterrupt
+        self._stop_if_inexact()  # The save may have found a reason.
+
+    def _stop_if_inexact(self) -> None:
+        if self._inexact and self.options.on_inexact == "stop":
+            with self.guard():
+                raise InexactError(
+                    f'{self._inexact}\nTo train on all the same, set on_inexact="warn".'
+                )
 
     def pause(self) -> None:
         """A boundary in work that is no training, such as skipping input, to heed notices in it."""
@@ -197,9 +219,11 @@ class Engine:
         if not self.closed:
             self.closed, self.failure = True, end.failure
             self._checkpointer.close()
+            inexact.listeners.remove(self._found_inexact)
             if self._network:
                 self._network.close()
             signals.unwatch()
+            self._interrupts.unwatch()
             if notice := self._worker.outlived_notice(time.monotonic()):
                 signals.inbox.append(notice)  # for the next loop in this process
         if not (failure := end.failure) or (error and is_departure(error)):
@@ -219,6 +243,10 @@ class Engine:
         raise error from cause
 
     # All that follows runs on any thread.
+
+    def _found_inexact(self, reason: inexact.Reason, message: str) -> None:
+        self._happen(on.FoundInexact(Inexact(reason.value, message)))
+        self._inexact = self._inexact or message
 
     def _happen(self, event: on.Event, *, take_job: bool = False) -> do.Job | None:
         try:

@@ -4,7 +4,7 @@ import math
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from resilient.errors import ConfigError
 from resilient.notices.sources import CHOICES, Choice, is_choice
@@ -16,6 +16,8 @@ class Options(Settings):
     """See `Loop`."""
 
     notices: Sequence[Choice] = ()
+    may_change: Sequence[str] = ()
+    on_inexact: Literal["warn", "stop"] = "warn"
 
     def __post_init__(self) -> None:
         self._check("grace_period", "seconds, 0 or more", is_number(self.grace_period, 0))
@@ -40,6 +42,10 @@ class Options(Settings):
             CHOICES,
             isinstance(self.notices, list | tuple) and all(map(is_choice, self.notices)),
         )
+        names = self.may_change
+        valid = isinstance(names, list | tuple) and all(isinstance(n, str) and n for n in names)
+        self._check("may_change", 'a list of names in state, such as ["optimizer"]', valid)
+        self._check("on_inexact", '"warn" or "stop"', self.on_inexact in ("warn", "stop"))
 
     def _check(self, name: str, expected: str, valid: bool) -> None:
         if not valid:

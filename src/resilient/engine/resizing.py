@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from resilient import inexact
 from resilient.errors import CheckpointError
-from resilient.log import listing, log
+from resilient.log import listing
 from resilient.store.arrays import Array, Role
 from resilient.store.manifest import Manifest
 from resilient.store.read import fetch
@@ -26,13 +27,16 @@ def read_resized(folder: Checkpoint, manifest: Manifest, rank: int, size: int) -
             sums[name] = sums[name] + share.value()
     for name, total in sums.items():
         arrays[name] = Array.of(np.zeros_like(total) if rank else np.asarray(total), Role.SUM)
-    if rank == 0:
-        drifted = sorted(roles.keys() - sums.keys())
-        log.warning(
-            "The run goes from %d workers to %d. Each gets what all had in common, and sums are "
-            "kept.%s",
-            manifest.workers,
-            size,
-            f" All get worker 0's values of:{listing(drifted)}" if drifted else "",
-        )
     return arrays
+
+
+def report_resize(manifest: Manifest, size: int) -> None:
+    own = (entry for entry in manifest.arrays if entry.worker is not None)
+    drifted = sorted({entry.name for entry in own if entry.role != Role.SUM})
+    inexact.report(
+        inexact.Reason.WORKER_COUNT,
+        f"THIS RESUME IS NOT EXACT: the run goes from {manifest.workers} workers to {size}, so it "
+        "will match an undisturbed one within rounding at best. Each gets what all had in common, "
+        "and sums are kept."
+        + (f" All get worker 0's values of:{listing(drifted)}" if drifted else ""),
+    )

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -10,7 +11,7 @@ import keras
 from resilient.engine.options import Options
 from resilient.errors import ConfigError
 from resilient.keras._fit import Fit
-from resilient.keras.distribute import internals, workers
+from resilient.keras.distribute import inputs, internals, workers
 from resilient.runtime.feed import Input
 from resilient.store.run import resolve
 
@@ -36,9 +37,12 @@ class PreemptionCheckpoint(keras.callbacks.Callback):
     ) -> None:
         super().__init__()
         workers.enable()  # for a strategy that the user made
+        inputs.protected = True
         # In tf_keras too, if that was imported after the input was made.
         internals.accept_input(Input)
         self._options = Options(**options)
+        if "optimizer" in (names := self._options.may_change):
+            self._options = replace(self._options, may_change=[*names, "model/optimizer"])
         self._directory = resolve(directory, train=True)
         if not isinstance(state, Mapping | None):
             raise ConfigError('state must be a dict with names as keys, such as {"rng": rng}.')

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from resilient import inexact
 from resilient.cluster import Cluster
 from resilient.keras.distribute.internals import FitCall
-from resilient.log import warn_inexact
 from resilient.runtime.feed import fingerprint
 
 
@@ -23,17 +23,19 @@ class Checks:
         if not replay:
             self._first = [epoch, self._reader, fingerprint(parts)]
         elif self._first[:2] == [epoch, self._reader] and self._first[2] != fingerprint(parts):
-            warn_inexact(
+            inexact.report(
+                inexact.Reason.OTHER_INPUT,
                 f"THIS RESUME IS NOT EXACT: epoch {epoch + 1} begins with another batch than "
                 "before, so records may be repeated or missed in it. Seed every shuffle and "
-                "generator, and let no callback read the training dataset; or use resilient.data."
+                "generator, and let no callback read the training dataset; or use resilient.data.",
             )
 
     def compare_layers(self) -> None:
         if self._trainable != self._fit.trainable():
-            warn_inexact(
+            inexact.report(
+                inexact.Reason.OTHER_MODEL,
                 "THIS RESUME IS NOT EXACT: other layers are frozen now than at the checkpoint. A "
-                "callback that freezes layers must do so again in its set_state."
+                "callback that freezes layers must do so again in its set_state.",
             )
 
     def get_state(self) -> Any:
@@ -48,7 +50,8 @@ def warn_of_monitors(callbacks: list[Any]) -> None:
     for callback in callbacks:
         monitor = getattr(callback, "monitor", None)
         if isinstance(monitor, str) and not monitor.startswith("val_"):
-            warn_inexact(
+            inexact.report(
+                inexact.Reason.STAND_INS,
                 f"THIS RESUME IS NOT EXACT: {type(callback).__name__} acts on {monitor!r}, which "
-                "is approximate in this epoch. Validation metrics are always exact."
+                "is approximate in this epoch. Validation metrics are always exact.",
             )

@@ -9,6 +9,7 @@ and then there is nothing to draw.
 import contextlib
 import functools
 import itertools
+import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -23,12 +24,15 @@ from resilient.engine.checkpointer import RunCheckpointer
 from resilient.engine.lifetime import closing_on_uncaught
 from resilient.engine.options import Options
 from resilient.errors import CheckpointError, ConfigError
+from resilient.keras import _earlier
 from resilient.keras._checks import Checks, warn_of_monitors
 from resilient.keras._others import Others
 from resilient.keras.distribute import internals
 from resilient.log import log
+from resilient.notices import notebook
 from resilient.protocol.messages import Position
 from resilient.runtime.feed import Input
+from resilient.store import run
 from resilient.store.objects import Objects
 
 _HOOKS = [
@@ -38,7 +42,11 @@ _HOOKS = [
     "on_epoch_end",
 ]
 _END_OF_INPUT = StopIteration, tf.errors.OutOfRangeError
-_finished: set[str] = set()
+
+# What the earlier fits of this process have left, by their directories.
+_finished: dict[str, int | None] = {}  # in which cell of a notebook, if any
+_unended: dict[str, "Fit"] = {}  # Keras tells no callback of an error in its own code.
+_bookmarks: dict[str, _earlier.Bookmark] = {}
 
 
 @dataclass
@@ -94,12 +102,16 @@ class Fit:
 
     def _end(self, error: BaseException | None) -> None:
         self.running = False
+        _unended.pop(self._directory.location, None)
         with self._cleanup:
             self._engine.close(error)
 
     def _begin(self, begin_others: Callable[[], None], fit: internals.FitCall) -> None:
         model = self._model
+        if abandoned := _unended.get(self._directory.location):
+            abandoned._end(KeyboardInterrupt())
         self._fit = fit
+        self._bookmark = _earlier.Bookmark(fit.input)
         self._step = self._first_batch = 0
         self._place = Place(fit.initial_epoch)
         self._replayed: Place | None = None  # how far the replay has come, while there is one
@@ -120,13 +132,19 @@ class Fit:
             state | self._state,
             lambda: dict(vars(self._place)),
             prepare=functools.partial(self._prepare, begin_others),
+            optional=["callbacks"],
+            only_logged=["model", "metrics"],
         )
         self._engine, self.running = self._checkpointer.engine, True
+        _unended[self._directory.location] = self
         with self._guard():
             self._cleanup.enter_context(closing_on_uncaught(self._engine))
             self._checkpointer.open()
             self._step = self._checkpointer.step
+            fit.report_unsaved_randomness()
             self._take_over_steps()
+            if not self._done:
+                self._place_input()
             length = self._callbacks.params.get("steps")
             goal = length and length * (fit.epochs - fit.initial_epoch)
             hooks.observer.recorded({"event": "goal", "steps": goal})
@@ -136,7 +154,8 @@ class Fit:
                 self._start_replay()
 
     def _refuse_second_fit(self) -> None:
-        if self._directory.location in _finished:
+        same_cell = _finished.get(self._directory.location, -1) == notebook.cell()
+        if same_cell and run.checkpoints(self._directory):
             raise ConfigError(
                 f"An earlier fit in this process has finished in {self._directory}, and this one "
                 "would get its result. Give each fit a PreemptionCheckpoint with a directory of "
@@ -179,6 +198,21 @@ class Fit:
             replacements["test_function"] = self._test_or_skip
         self._cleanup.enter_context(internals.replaced(model, replacements))
 
+    def _place_input(self) -> None:
+        """Puts the input where it was when this fit first began, or finds it further on."""
+        fit, location = self._fit, self._directory.location
+        for _ in _earlier.catch_up(fit):
+            self._engine.pause()
+        if notebook.cell() is None or not fit.is_keras_3:
+            return
+        if isinstance(fit.input, tf.data.Dataset):
+            left = _bookmarks.get(location)
+            if left and left.dataset is fit.input and self._step and left.step == self._step:
+                self._seeks = True
+                self._cleanup.enter_context(fit.starting_at(self._place.epoch))
+            self._bookmark.follow(fit, left if self._seeks else None)
+            _bookmarks[location] = self._bookmark
+
     def _start_replay(self) -> None:
         fit, place = self._fit, self._place
         if place.epoch >= fit.epochs and not self._done:
@@ -189,7 +223,15 @@ class Fit:
         self._replayed = Place(fit.initial_epoch)
         self._next_word = time.monotonic() + 10
         if self._done:
-            log.info("This fit has finished already, so it trains nothing.")
+            log.log(
+                logging.INFO if notebook.cell() is None else logging.WARNING,
+                "This fit has finished already, so it trains nothing and gives the model its "
+                "result. To train on, raise epochs. To start over, delete %s.",
+                self._directory,
+            )
+            if self._directory.location not in _finished:
+                calls = self._step // fit.batches_per_call if place.stopped else None
+                _earlier.skipped(fit, place.epoch, calls)
             self._cleanup.enter_context(fit.starting_at(fit.epochs))
         else:
             self._checks.compare_layers()
@@ -221,9 +263,7 @@ class Fit:
 
     def _evaluate_or_skip(self, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         source = self._fit.validation_input
-        if self._replayed and (
-            isinstance(source, Input) or all(map(_is_array, tf.nest.flatten(source)))
-        ):
+        if self._replayed and (isinstance(source, Input) or _earlier.is_arrays(source)):
             return {}  # Each validation gets the same batches, whatever came before.
         self._rewind_validation()
         return evaluate(*args, **kwargs)
@@ -257,7 +297,8 @@ class Fit:
     def _on_train_batch_begin(self, call: Callable[[], None], batch: int, logs: Any = None) -> None:
         if self._replayed is None and not self._place.validating:
             self._first_batch = batch
-            self._engine.begin_step(self._step)
+            self._bookmark.step = None
+            self._checkpointer.begin_step(self._step)
             call()
 
     def _on_train_batch_end(self, call: Callable[[], None], batch: int, logs: Any = None) -> None:
@@ -267,6 +308,7 @@ class Fit:
         call()
         self._logs = logs
         self._step += batch - self._first_batch + 1
+        self._bookmark.step = self._step
         self._place.calls += 1
         self._place.stopped = bool(self._model.stop_training)
         self._engine.boundary(self._step)
@@ -304,6 +346,8 @@ class Fit:
             call()
             self._others.epoch_ended()
             self._place = Place(epoch + 1)
+            self._bookmark.step = self._step
+        self._bookmark.epoch_begins(self._fit)
 
     def _on_train_end(self, call: Callable[[], None], logs: Any = None) -> None:
         if self._done:
@@ -316,17 +360,13 @@ class Fit:
             self._place = Place(self._place.epoch, 0, False, bool(self._model.stop_training), True)
             self._engine.boundary(self._step, last=True)
         self._end(None)
-        _finished.add(self._directory.location)
+        _finished[self._directory.location] = notebook.cell()
 
     def _input_changed(self) -> CheckpointError:
         return CheckpointError(
             f"The checkpoint is at batch {self._place.calls} of epoch {self._place.epoch + 1}, "
             "which this fit never reaches. Resume with the same input and arguments."
         )
-
-
-def _is_array(column: Any) -> bool:
-    return column is None or hasattr(column, "shape")
 
 
 class _LastLogs:

@@ -13,6 +13,7 @@ import tensorflow as tf
 from resilient.engine.engine import Engine
 from resilient.errors import ConfigError
 from resilient.keras.distribute import internals
+from resilient.log import log
 from resilient.protocol.messages import Names
 
 
@@ -89,6 +90,8 @@ class CallbackState:
         state = {
             name: getattr(callback, name) for name in self._attributes if hasattr(callback, name)
         }
+        if state and isinstance(monitor := getattr(callback, "monitor", None), str):
+            state["monitor"] = monitor
         if self.table:
             state["rows"] = self.table.start, self.table.rows
         if self._own:
@@ -96,6 +99,11 @@ class CallbackState:
         return state
 
     def set_state(self, state: dict[str, Any]) -> None:
+        monitor = getattr(self._callback, "monitor", None)
+        if state.get("monitor", monitor) != monitor:
+            name, old = type(self._callback).__name__, state["monitor"]
+            log.warning("%s monitored %r and now %r, so it starts afresh.", name, old, monitor)
+            return
         if self.table and not self._others.muted:
             self.table.rewind(*state["rows"])
         for name in state.keys() & self._attributes:

@@ -14,8 +14,9 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from resilient import seeding
 from resilient.errors import RESTART_CODE
-from resilient.launch import script, seeding
+from resilient.launch import script
 
 Changes = Mapping[str, str | None]
 Imports = Sequence[tuple[str, Changes, list[str]]]  # With an empty path, any will do.

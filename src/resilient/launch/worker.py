@@ -31,7 +31,7 @@ class Request:
     every_step: bool = False  # whether to report every step, not just a few a second
     directory: str | None = None  # replaces the run directory that the script names
     spare_before: float | None = None  # see `Scratch`
-    trace: tuple[str, int, int | None] | None = None  # a `Tracer`'s arguments
+    trace: tuple[str, int, int | None, bool] | None = None  # a `Tracer`'s arguments
     learn: bool = False  # whether to report how the script imports TensorFlow, or check it
     quiet: bool = False  # see `Observer`
 
@@ -117,7 +117,8 @@ def run(
     os.environ.clear()
     os.environ.update(preloaded.own_env | request.env)
     if "numpy.random" in sys.modules:  # or all workers would share the parent's draws
-        sys.modules["numpy.random"].seed()
+        numpy_random = sys.modules["numpy.random"]  # `seed()` would pass for the script's own seed.
+        numpy_random.set_state(numpy_random.RandomState().get_state())
     faulthandler.enable(2)
     hooks.observer = reporter = _Reporter(channel, hurry, request)
     if request.learn:

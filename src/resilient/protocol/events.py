@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from resilient.protocol.effects import Job, Topic
-from resilient.protocol.messages import Fact, Failure, History, Message, Position, Recurs
+from resilient.protocol.messages import Fact, Failure, History, Inexact, Message, Position, Recurs
 
 
 class Event(Struct):
@@ -97,6 +97,10 @@ class Notice(Event):
 
 class StepEnded(Event):
     """What follows is no step, and may take any time. A handler's script may end here."""
+
+
+class FoundInexact(Event):
+    reason: Inexact
 
 
 class SaveWanted(Event):

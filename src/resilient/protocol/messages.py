@@ -157,6 +157,13 @@ class Failure(Message, frozen=True):
         return self.cause is not Cause.ERROR
 
 
+class Inexact(Message, frozen=True):
+    """A reason why the run may not end as an undisturbed one would."""
+
+    reason: str
+    message: str
+
+
 class Farewell(Message, frozen=True):
     """A worker needs the leader's key-value store no more."""
 
@@ -205,7 +212,7 @@ class Shared(Message, frozen=True):
 
 class Envelope(msgspec.Struct):
     message: (Open | Report | Order | Vote | Offer | Plan | Part | Saved | Setback) | (
-        Finished | Ready | Closed | Failure | Farewell | Fact | Shared
+        Finished | Ready | Closed | Failure | Inexact | Farewell | Fact | Shared
     )
     heard: int  # how much of the log the sender has read
 

@@ -22,6 +22,7 @@ from resilient.protocol.events import Doubt, Reason
 from resilient.protocol.holding import Copy, Holding
 from resilient.protocol.messages import Cause, Failure, Task
 from resilient.protocol.outbox import Outbox
+from resilient.protocol.reasons import Reasons
 from resilient.protocol.rescue import Jobs, Rescue
 from resilient.protocol.settings import Settings
 from resilient.protocol.states import MOVES, WORKING, State
@@ -46,6 +47,7 @@ class Worker:
         self._agreement = agreement.Agreement()
         self._saves = Saves(self._out, settings, self.countdown)
         self._holding = Holding()
+        self._reasons = Reasons(self._out)
         self._since = now  # of the present state
         self._in_outage = False
         # The training thread
@@ -174,6 +176,8 @@ class Worker:
             case on.StepEnded():
                 self._in_step = False
                 self._keep_up_with_leaver()
+            case on.FoundInexact():
+                self._reasons.found(event.reason)
             case on.SaveWanted():
                 self._want(Task.SAVE)
 
@@ -183,6 +187,8 @@ class Worker:
                 self._resume_save(message)  # even after a failure, since the copy is whole
             case Failure():
                 self._hear_failure(message)
+            case say.Inexact():
+                self._reasons.heard(message)
             case _ if self.state not in WORKING:
                 pass
             case say.Open():

@@ -1,5 +1,6 @@
 """What the iterators of `resilient.data` have in common."""
 
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, Self
@@ -8,7 +9,9 @@ import numpy as np
 import tensorflow as tf
 import xxhash
 
+from resilient import hooks
 from resilient.errors import ConfigError
+from resilient.store.arrays import pack
 
 
 class Input(tf.distribute.DistributedDataset):
@@ -16,6 +19,7 @@ class Input(tf.distribute.DistributedDataset):
 
     def __init__(self) -> None:
         self._drawn = 0
+        self._traced_batch: Any = ()  # the last one, in a drill
         inputs.add(self)
 
     def __iter__(self) -> Self:
@@ -28,7 +32,13 @@ class Input(tf.distribute.DistributedDataset):
                 "and pass the batch in."
             )
         self._drawn += 1
-        return self._draw()
+        drawing.now = True
+        try:
+            batch = self._draw()
+        finally:
+            drawing.now = False
+        self._traced_batch = batch if hooks.observer.traces else ()
+        return batch
 
     def _draw(self) -> Any:
         raise NotImplementedError
@@ -56,6 +66,7 @@ class Input(tf.distribute.DistributedDataset):
 
 
 inputs: "weakref.WeakSet[Input]" = weakref.WeakSet()  # all that are alive
+drawing = threading.local()  # `now` tells their ops from the script's
 
 
 def fingerprint(batches: list[Any]) -> str:
@@ -68,3 +79,14 @@ def fingerprint(batches: list[Any]) -> str:
             else:
                 digest.update(np.asarray(tensor).tobytes())
     return digest.hexdigest()
+
+
+def row_prints(columns: Any) -> set[str]:
+    """A checksum for each row of each column, which doesn't depend on how a batch is split."""
+    return {
+        xxhash.xxh3_64_hexdigest(pack(row))
+        for column in tf.nest.flatten(columns, expand_composites=True)
+        if isinstance(column, tf.__internal__.EagerTensor) and column.shape.rank
+        if column.dtype not in (tf.variant, tf.resource)
+        for row in column.numpy()
+    }

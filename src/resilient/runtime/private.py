@@ -2,14 +2,19 @@
 
 import collections
 import contextlib
+import functools
 import importlib
 import re
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.eager import context, execute
+from tensorflow.python.framework import op_callbacks
+from tensorflow.python.ops import gen_math_ops
 from tensorflow.python.ops import gen_resource_variable_ops as variable_ops
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from tensorflow.python.trackable.autotrackable import AutoTrackable
@@ -19,7 +24,10 @@ from tensorflow.python.trackable.data_structures import NoDependency
 from resilient.errors import ConfigError, PeerLostError
 
 PlainVariable = ResourceVariable  # what distributed and Keras variables are made of
+# Every sum and mean goes through these, however it was imported.
+SUM_OP, MEAN_OP = (gen_math_ops, "_sum"), (gen_math_ops, "mean")
 
+_alone = threading.local()
 _CHECK_KEY = 1 << 30  # far above the keys that TensorFlow hands out
 _SIGTERM_KEY = "TF_DEFAULT_PREEMPTION_NOTICE_KEY"
 _FROM_A_PEER = re.compile(
@@ -130,6 +138,65 @@ def local_spec(spec: Any) -> Any:
     return tf.nest.map_structure(local, spec)
 
 
+def copies(variable: tf.Variable) -> tuple[tf.Variable, ...]:
+    """The variable on each of this worker's devices."""
+    return tuple(variable.values) if getattr(variable, "distribute_strategy", None) else (variable,)
+
+
+def handles(variable: tf.Variable) -> list[tf.Tensor]:
+    """The tensors by which ops refer to the variable."""
+    return [copy.handle for copy in copies(variable)]
+
+
+def iterator_handles(items: Iterable[Any]) -> Iterator[tf.Tensor]:
+    """Those of the `tf.data` iterators among `items`, or in their attributes."""
+    for item in items:
+        for each in [item, *getattr(item, "__dict__", {}).values()]:
+            inner = getattr(each, "_iterator", each)  # as_numpy_iterator wraps one
+            if isinstance(inner, tf.data.Iterator):
+                yield inner._iterator_resource
+
+
+def watch_ops(see: Callable[[str, Any, Any, Any], Any]) -> Callable[[], None]:
+    """Calls `see(type, inputs, outputs, graph)` for each op of this thread and its replicas.
+
+    An op that runs at once has no graph, and a call of a traced function has its name as its type.
+    For an op in a graph, `see` may give other outputs. Gives the function that ends the watch.
+    """
+
+    def callback(
+        kind: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
+    ) -> Any:
+        outputs = see(tf.compat.as_str(kind), inputs, outputs, graph) or outputs
+        # We are given a tuple, but ops with lists of outputs, such as ParseExample, need a list.
+        return None if graph is None else list(outputs)
+
+    def stop() -> None:
+        with contextlib.suppress(KeyError):
+            op_callbacks.remove_op_callback(callback)
+
+    op_callbacks.add_op_callback(callback)
+    return stop
+
+
+def function_definition(name: str) -> Any:
+    return context.context().get_function_def(name)
+
+
+def stacks(function: str) -> Callable[[str], list[tuple[str, int]]]:
+    """Gives the files and lines that made a node of a traced function, the innermost last."""
+    read_info = functools.cache(lambda: context.context().get_graph_debug_info(function))
+
+    def stack(node: str) -> list[tuple[str, int]]:
+        info = read_info()
+        if node not in info.name_to_trace_id:
+            return []
+        frames = info.traces_by_id[info.name_to_trace_id[node]].frame_id
+        return [(info.files[f.file_index], f.line) for f in map(info.frames_by_id.get, frames)]
+
+    return stack
+
+
 def read(variables: list[tf.Variable]) -> list[np.ndarray]:
     """The variables' values in host memory, with one op for each device.
 
@@ -158,6 +225,56 @@ def assign(variable: tf.Variable, value: np.ndarray) -> None:
     with contextlib.nullcontext() if tf.executing_eagerly() else tf.init_scope():
         tensor = tf.convert_to_tensor(value, variable.dtype)
         variable_ops.assign_variable_op(variable.handle, tensor)
+
+
+@contextlib.contextmanager
+def updating_alone(strategy: Any) -> Iterator[None]:
+    """In the block this replica updates its own copies of variables, and meets no other."""
+    extended = strategy.extended
+    if "_use_merge_call" not in vars(extended):
+        usual = extended._use_merge_call
+        extended._use_merge_call = lambda: usual() and not getattr(_alone, "now", False)
+    _alone.now = True
+    try:
+        yield
+    finally:
+        _alone.now = False
+
+
+def undecorated(function: Any) -> Any:
+    """What a `tf.function` would trace, for use inside a replica, which it couldn't be."""
+    if not isinstance(function, tf.types.experimental.GenericFunction):
+        return function
+    plain = function.python_function
+    return (
+        autograph.convert(recursive=True, user_requested=True)(plain)
+        if function._autograph
+        else plain
+    )
+
+
+def any_rows(spec: Any) -> Any:
+    """The spec of a batch of composite tensors, for any number of rows."""
+    return spec._unbatch()._batch(None) if hasattr(spec, "_unbatch") else spec
+
+
+def has_global_seed() -> bool:
+    return context.global_seed() is not None
+
+
+def dataset_inputs(dataset: Any) -> list[Any]:
+    return list(dataset._inputs())
+
+
+def dataset_parts(dataset: Any) -> set[str]:
+    """The name of a dataset's class, and of the ops in the functions that it applies."""
+    graphs = [each.function.graph for each in dataset._functions()]
+    return {type(dataset).__name__, *(op.type for graph in graphs for op in graph.get_operations())}
+
+
+def reshuffles_unseeded(dataset: Any) -> bool:
+    reshuffles = getattr(dataset, "_reshuffle_each_iteration", False)
+    return bool(reshuffles) and not (dataset._seed or dataset._seed2)
 
 
 def may_end(iterator: Any) -> bool:

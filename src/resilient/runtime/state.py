@@ -1,19 +1,17 @@
 """The user's `state` as arrays, and back."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from resilient.errors import CheckpointError, ConfigError
-from resilient.log import listing, log, warn_inexact
-from resilient.runtime import feed, late, private, strategy
+from resilient.log import listing, log
+from resilient.runtime import late, matching, private, strategy
 from resilient.runtime.walk import Contents, Variable, walk
-from resilient.store.arrays import OBJECT, Array, Role, Snapshot
-
-_COPY = "@"  # "name@1" is a variable's value on this worker's second device
+from resilient.store.arrays import Array, Role, Snapshot, pack
 
 
 class LiveState:
@@ -21,7 +19,7 @@ class LiveState:
         if not isinstance(entries, Mapping) or not all(isinstance(k, str) for k in entries):
             raise ConfigError('state must be a dict with names as keys, such as {"model": model}.')
         self._entries = entries
-        self._initial = self._find()
+        self._initial = self.find()
         if not entries:
             raise ConfigError("state is empty, so nothing would be saved. Put the model in it.")
         strategies = (_strategy_of(v.value) for v in self._initial.variables.values())
@@ -29,23 +27,13 @@ class LiveState:
         # Restored values whose variables aren't made yet. Until then they are saved on as they are.
         self._waiting: dict[str, Array] = {}
         self._attachments: late.Attachments | None = None
-        self._draws = {each: each._drawn for each in feed.inputs}
 
-    def warn_of_unsaved_input(self) -> None:
-        """After the first step, which shows what the training draws from."""
-        saved = [stateful.get for stateful in self._find().objects.values()]
-        if any(each._drawn > n and each.get_state not in saved for each, n in self._draws.items()):
-            warn_inexact(
-                "The first step drew from a resilient.data input that is not in state, so it will "
-                "start again from its first batch after every restart. Add it to state."
-            )
-
-    def _find(self) -> Contents:
+    def find(self) -> Contents:
         return walk(self._entries)
 
     def snapshot(self, step: int, *, light: bool = False) -> Snapshot:
         """A `light` one has only the positions of streams, and not their iterators."""
-        found = self._find()
+        found = self.find()
         if missed := sorted(self._waiting.keys() & found.variables.keys()):
             raise CheckpointError(
                 f"These variables were made in a way that kept us from restoring them:"
@@ -57,7 +45,7 @@ class LiveState:
         wanted = []
         for name, variable in found.variables.items():
             role = _role(variable)
-            copies = _copies(variable.value)
+            copies = private.copies(variable.value)
             # Updates keep a worker's copies of these equal. Others, like batch statistics, drift.
             if role is Role.TRAINABLE or (variable.slot and role is Role.MIRRORED):
                 copies = copies[:1]
@@ -78,56 +66,78 @@ class LiveState:
                     f"The state of {name!r} can't be saved: {error}. It may hold numbers, strings, "
                     "bytes, None and NumPy arrays, in lists, tuples and dicts."
                 ) from error
+        for name, each in found.adapted.items():
+            arrays[name] = Array.of_object(each.get(), Role.MIRRORED)
         trainable = frozenset(
             n for n, v in found.variables.items() if v.value.trainable and not v.slot
         )
-        return Snapshot(step, arrays, {"late": notes}, common, trainable)
+        slots = frozenset(name for name, variable in found.variables.items() if variable.slot)
+        metrics = matching.metric_labels(found)
+        return Snapshot(step, arrays, {"late": notes, "metrics": metrics}, common, trainable, slots)
 
     def streams(self) -> list[str]:
-        return [name for name, stateful in self._find().objects.items() if stateful.position]
+        return [name for name, stateful in self.find().objects.items() if stateful.position]
 
-    def restore(self, snapshot: Snapshot, head_start: Mapping[str, Array]) -> None:
+    def restore(
+        self,
+        snapshot: Snapshot,
+        head_start: Mapping[str, Array],
+        *,
+        may_change: Collection[str] = (),
+        optional: Collection[str] = (),
+        unbuilt: Collection[str] = (),
+    ) -> Collection[str]:
         """Sets all of the state, or, if names or shapes differ, none of it.
 
-        A stream is first set to its older state in `head_start`, and skips on from there.
+        A stream is first set to its older state in `head_start`, and skips on from there. The
+        optimizers in `unbuilt` are not built as they were before. Gives the paths that start
+        afresh, which `matching.match` explains.
         """
-        arrays, description = snapshot.arrays, snapshot.notes["late"]
+        description = snapshot.notes["late"]
+        optimizers = {n: v for n, v in description["optimizers"].items() if n not in unbuilt}
         with strategy.current().scope():
-            late.build(self._find, description)
-        found = self._find()
-        live = found.variables.keys() | found.objects.keys()
-        absent = {name for name in arrays if _variable_name(name) not in live}
-        waiting = {name for name in absent if _variable_name(name) in description["attached"]}
-        problems = [
-            *(
-                f"{n}: {_describe(arrays[n])} in the checkpoint, not in state"
-                for n in absent - waiting
-            ),
-            *_misfits(found, arrays),
-        ]
+            late.build(self.find, description | {"optimizers": optimizers})
+        found = self.find()
+        match, problems = matching.match(
+            found,
+            snapshot.arrays,
+            snapshot.notes.get("metrics"),
+            late=description["attached"],
+            may_change=may_change,
+            optional=optional,
+        )
         if problems:
-            raise CheckpointError(_does_not_fit(snapshot.step, problems))
-        for name, variable in found.variables.items():
-            _assign(name, variable, arrays)
+            raise matching.does_not_fit(snapshot.step, problems)
+        for path, misfits in match.changed.items():
+            why = listing(misfits, 5)
+            log.warning("%s doesn't fit the checkpoint, and starts afresh:%s", path, why)
+        arrays = match.arrays
+        for name in found.variables.keys() & arrays.keys():
+            _assign(name, found.variables[name], arrays)
+        _restore_adapted(found, arrays)
         for name, stateful in found.objects.items():
-            if name in head_start:
+            if name in head_start and name in arrays:
                 stateful.set(head_start[name].value())
-            stateful.set(arrays[name].value())
+            if name in arrays:
+                stateful.set(arrays[name].value())
+        attached = set(description["attached"]) - found.variables.keys()
+        waiting = {name for name in arrays if matching.variable_name(name) in attached}
         self._waiting = {
             n: dataclasses.replace(arrays[n], data=arrays[n].data.copy()) for n in sorted(waiting)
         }
         if waiting and not self._attachments:
             self._attachments = late.Attachments(found, self._restore_attached)
+        return match.changed
 
     def catch_up(self) -> Iterator[object]:
         """Finishes a restore. Yields now and then, equally often on all workers."""
-        for stateful in self._find().objects.values():
+        for stateful in self.find().objects.values():
             yield from stateful.catch_up()
 
     def _restore_attached(self, found: Contents) -> None:
         variables = {n: v for n, v in found.variables.items() if n in self._waiting}
-        if problems := list(_misfits(Contents(variables), self._waiting)):
-            raise CheckpointError(_does_not_fit(None, problems))
+        if problems := matching.misfits(Contents(variables), self._waiting):
+            raise matching.does_not_fit(None, problems)
         for name, variable in variables.items():
             _assign(name, variable, self._waiting)
             for copy in _saved_copies(name, self._waiting):
@@ -148,10 +158,6 @@ def _strategy_of(variable: tf.Variable) -> tf.distribute.Strategy | None:
     return getattr(variable, "distribute_strategy", None)
 
 
-def _copies(variable: tf.Variable) -> tuple[tf.Variable, ...]:
-    return tuple(variable.values) if _strategy_of(variable) else (variable,)
-
-
 def _role(variable: Variable) -> Role:
     value = variable.value
     if value.synchronization is tf.VariableSynchronization.ON_READ:
@@ -162,12 +168,7 @@ def _role(variable: Variable) -> Role:
 
 
 def _copy_name(name: str, index: int) -> str:
-    return f"{name}{_COPY}{index}" if index else name
-
-
-def _variable_name(name: str) -> str:
-    stem, mark, index = name.rpartition(_COPY)
-    return stem if mark and index.isdecimal() else name
+    return f"{name}{matching.COPY}{index}" if index else name
 
 
 def _saved_copies(name: str, arrays: Mapping[str, Array]) -> list[str]:
@@ -178,7 +179,7 @@ def _saved_copies(name: str, arrays: Mapping[str, Array]) -> list[str]:
 
 
 def _assign(name: str, variable: Variable, arrays: Mapping[str, Array]) -> None:
-    copies = _copies(variable.value)
+    copies = private.copies(variable.value)
     values = [arrays[each].value() for each in _saved_copies(name, arrays)]
     if len(values) != len(copies):  # one value for all devices, or a new number of devices
         if _role(variable) is Role.SUM:
@@ -189,27 +190,21 @@ def _assign(name: str, variable: Variable, arrays: Mapping[str, Array]) -> None:
         private.assign(copy, value)
 
 
-def _describe(array: Array) -> str:
-    return f"{array.dtype}{list(array.shape)}"
-
-
-def _misfits(found: Contents, arrays: Mapping[str, Array]) -> Iterator[str]:
-    for name, variable in found.variables.items():
-        value = _copies(variable.value)[0]
-        dtype = OBJECT if value.dtype == tf.string else value.dtype.name
-        live = f"{dtype}{value.shape.as_list() if value.shape.rank is not None else '[...]'}"
-        if name not in arrays:
-            yield f"{name}: {live} in state, not in the checkpoint"
-        elif arrays[name].dtype != dtype or not value.shape.is_compatible_with(arrays[name].shape):
-            yield f"{name}: {live} in state, {_describe(arrays[name])} in the checkpoint"
-    for name in found.objects:
-        if name not in arrays or arrays[name].dtype != OBJECT:
-            yield f"{name}: an object in state, not in the checkpoint"
-
-
-def _does_not_fit(step: int | None, problems: list[str]) -> str:
-    which = "The checkpoint" if step is None else f"The checkpoint of step {step}"
-    return (
-        f"{which} does not fit state:{listing(sorted(problems), 50)}\nResume with the model that "
-        "saved it, or use a new run directory. resilient.load() gives the arrays by name."
-    )
+def _restore_adapted(found: Contents, arrays: Mapping[str, Array]) -> None:
+    changed = []
+    for name, each in found.adapted.items():
+        before = each.get()
+        each.derive()  # Older checkpoints have only the variables.
+        if name in arrays and pack(each.get()) != arrays[name].data.tobytes():
+            each.set(arrays[name].value())
+        if pack(each.get()) != pack(before):
+            changed.append(found.label(name))
+    if found.adapted:
+        found.forget_traces()
+    if changed:
+        log.warning(
+            "These layers were adapted differently in this start, and now have their saved "
+            "statistics or vocabulary again. A tf.function or dataset that has called one already "
+            "keeps this start's:%s",
+            listing(changed),
+        )

@@ -18,7 +18,8 @@ import numpy as np
 import tensorflow as tf
 
 from resilient.errors import ConfigError
-from resilient.runtime import private
+from resilient.runtime import adapted, private
+from resilient.runtime.adapted import Adapted
 
 
 class Kind(enum.Enum):
@@ -33,6 +34,7 @@ class Kind(enum.Enum):
 
 
 class Stateful(NamedTuple):
+    owner: Any
     get: Callable[[], Any]
     set: Callable[[Any], None]
     # Ours only: after `set`, yields after each piece of the work of getting back to its place.
@@ -55,6 +57,33 @@ class Contents:
     layers: dict[str, Any] = field(default_factory=dict)
     optimizers: dict[str, Any] = field(default_factory=dict)
     trackables: dict[str, Any] = field(default_factory=dict)
+    adapted: dict[str, Adapted] = field(default_factory=dict)
+    metrics: dict[str, Any] = field(default_factory=dict)  # of either Keras
+
+    def all_layers(self) -> dict[str, Any]:
+        """With those of tf_keras."""
+        legacy = {
+            n: t for n, t in self.trackables.items() if "tf_keras.Layer" in _bases(t.__class__)
+        }
+        return self.layers | {n: each for n, each in legacy.items() if n not in self.metrics}
+
+    def all_optimizers(self) -> dict[str, Any]:
+        """With those of tf_keras."""
+        legacy = {n: t for n, t in self.trackables.items() if hasattr(type(t), "apply_gradients")}
+        return self.optimizers | legacy
+
+    def label(self, name: str) -> str:
+        """An adapted layer's path, with the name by which the script knows it."""
+        item: Any = getattr(self.adapted.get(name), "item", None)
+        known = f" ({type(item).__name__} {item.name!r})" if _is_keras(item.__class__) else ""
+        return name.removesuffix("/adapted") + known
+
+    def forget_traces(self) -> None:
+        """Has Keras trace its functions again, since they hold copies of adapted constants."""
+        for layer in self.all_layers().values():
+            for name in ("train_function", "test_function", "predict_function"):
+                if name in vars(layer):
+                    vars(layer)[name] = None
 
 
 # Keras's own lists of an object's members. They name only what no attribute leads to.
@@ -102,6 +131,12 @@ def walk(roots: Mapping[str, Any], *, strict: bool = True) -> Contents:
             found.objects[name] = _stateful(item)
         if kind is Kind.STATEFUL:
             continue
+        for base in _bases(item.__class__) & adapted.KINDS.keys():
+            found.adapted[f"{name}/adapted"] = each = adapted.KINDS[base](item)
+            if isinstance(each, adapted.Vocabulary):  # Its table is accounted for.
+                seen[id(item.lookup_table)] = item.lookup_table
+        if _bases(item.__class__) & {"keras.Metric", "tf_keras.Metric"}:
+            found.metrics[name] = item
         if kind is Kind.LAYER:
             found.layers[name] = item
         elif kind is Kind.OPTIMIZER:
@@ -196,28 +231,31 @@ def _may_hold_variables(kind: type) -> bool:
     """Libraries' objects aren't searched: they lead on to half the process."""
     if issubclass(kind, types.SimpleNamespace | tf.train.ExponentialMovingAverage):
         return True
+    ours = kind.__module__.startswith("resilient.")
+    return (is_users(kind) or dataclasses.is_dataclass(kind)) and not ours
+
+
+def is_users(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None) or sys.prefix
-    users = kind.__module__ == "__main__" or not file.startswith((sys.prefix, sys.base_prefix))
-    return (users or dataclasses.is_dataclass(kind)) and not kind.__module__.startswith(
-        "resilient."
-    )
+    return kind.__module__ == "__main__" or not file.startswith((sys.prefix, sys.base_prefix))
 
 
 def _stateful(item: Any) -> Stateful:
     if isinstance(item, np.random.Generator):
         bits = item.bit_generator
-        return Stateful(lambda: bits.state, lambda state: setattr(bits, "state", state))
+        return Stateful(item, lambda: bits.state, lambda state: setattr(bits, "state", state))
     if isinstance(item, random.Random):
-        return Stateful(item.getstate, item.setstate)
+        return Stateful(item, item.getstate, item.setstate)
     if hasattr(item, "get_state"):
         return Stateful(
+            item,
             item.get_state,
             item.set_state,
             getattr(item, "_catch_up", tuple),
             getattr(item, "_position_state", None),
             getattr(item, "_mirrored", False),
         )
-    return Stateful(lambda: private.serialize(item), lambda s: private.deserialize(item, s))
+    return Stateful(item, lambda: private.serialize(item), lambda s: private.deserialize(item, s))
 
 
 def _cannot_save(name: str, item: Any) -> str:

@@ -70,6 +70,7 @@ class Snapshot:
     # For inputs: just their position, which all workers share. A rescue saves these instead.
     common: dict[str, Array] = dataclasses.field(default_factory=dict)
     trainable: frozenset[str] = frozenset()
+    slots: frozenset[str] = frozenset()  # the optimizers' variables
 
     @property
     def size(self) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from resilient import hooks
+from resilient import hooks, inexact
 from resilient.errors import OutageError, RefusedError
 from resilient.log import listing, log
 from resilient.protocol import effects as do
@@ -194,7 +194,9 @@ def _local(held: Snapshot) -> set[str]:
     return {n for n, array in held.arrays.items() if array.role is Role.LOCAL} - held.common.keys()
 
 
-def warn_of_stand_ins(manifest: Manifest) -> None:
+def warn_of_stand_ins(manifest: Manifest, harmless: Collection[str] | None = None) -> None:
+    """A resume gives `harmless`: the names that training doesn't go on from. A stand-in for any
+    other makes the run inexact."""
     if manifest.assumed:
         log.warning(
             "A lost worker's values of these are taken from a survivor. They were equal on all "
@@ -202,9 +204,11 @@ def warn_of_stand_ins(manifest: Manifest) -> None:
             listing(manifest.assumed),
         )
     lines = ["{name} of worker {worker}, from {source}".format(**e) for e in manifest.approximate]
-    if lines:
-        log.warning(
-            "These values of step %d were lost with their worker, and are approximate:%s",
-            manifest.step,
-            listing(lines, len(lines) if len(lines) < 200 else 20),
-        )
+    message = (
+        f"These values of step {manifest.step} were lost with their worker, and are approximate:"
+        + listing(lines, len(lines) if len(lines) < 200 else 20)
+    )
+    if harmless is not None and any(each["name"] not in harmless for each in manifest.approximate):
+        inexact.report(inexact.Reason.STAND_INS, f"THIS RESUME IS NOT EXACT. {message}")
+    elif lines:
+        log.warning("%s", message)

@@ -4,9 +4,9 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from resilient import hooks
+from resilient import hooks, inexact
 from resilient.errors import OutageError, RefusedError
-from resilient.log import listing, warn_inexact
+from resilient.log import listing
 from resilient.protocol import effects as do
 from resilient.protocol.messages import Obstacle, Offer, Part, Plan, Saved, Setback
 from resilient.store import manifest as manifests
@@ -68,11 +68,12 @@ class Saver:
     def _write(self, snapshot: Snapshot, plan: Plan) -> Part:
         rank, step, arrays = self._rank, snapshot.step, snapshot.arrays
         if diverged := sorted(snapshot.trainable.intersection(plan.own)):
-            warn_inexact(
-                "THE WORKERS HAVE DIVERGED: these trainable variables differ between them at step "
-                f"{step}, so their gradients aren't being synchronized. Make the model in the "
+            inexact.report(
+                inexact.Reason.DIVERGED,
+                "THE WORKERS HAVE DIVERGED: some trainable variables differ between them, "
+                "so their gradients aren't being synchronized. Make the model in the "
                 "strategy's scope, and sum them with all_reduce or an optimizer that does. If a "
-                f"variable is meant to differ, give it trainable=False.{listing(diverged)}"
+                f"variable is meant to differ, give it trainable=False.{listing(diverged)}",
             )
         draft = self._draft or Draft(self._attempt, step, plan.revision, plan.token)
         shared = dict(arrays)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +34,7 @@ class Summary:
     seconds: dict[str, float] = field(default_factory=dict)  # by use, until the next attempt
     progress: list[tuple[float, int]] = field(default_factory=list)  # (time, steps done)
     saves: list[Event] = field(default_factory=list)
+    inexact: list[Event] = field(default_factory=list)
 
 
 def number(event: Event, key: str, default: Any = 0) -> Any:
@@ -82,6 +84,7 @@ def _attempt(events: list[Event]) -> Summary:
         message=str(end.get("message", "")),
         progress=progress,
         saves=[event for event in events if event["event"] == "save"],
+        inexact=[event for event in events if event["event"] == "inexact"],
     )
 
 
@@ -115,6 +118,29 @@ def history(found: list[Summary]) -> History:
         int(number(saves[-1], "step")) if saves else 0,
         cost(urgent),
     )
+
+
+def reasons(found: list[Summary]) -> list[dict[str, Any]]:
+    """Why the run may not end as an undisturbed one would. Each is given once.
+
+    An attempt's reasons don't count if a later one has done all of its steps again, or if it only
+    found the run finished.
+    """
+    kept: dict[tuple[str, str], int] = {}
+    resumed_at = math.inf
+    for attempt in reversed(found):
+        idle = attempt.reason == "finished" and not attempt.progress
+        if attempt.first_step < resumed_at and not idle:
+            for event in reversed(attempt.inexact):
+                key = str(event.get("reason")), str(event.get("message"))
+                kept.pop(key, None)
+                kept[key] = attempt.number
+        if attempt.progress or idle:
+            resumed_at = min(resumed_at, attempt.first_step)
+    return [
+        {"reason": reason, "message": message, "attempt": number}
+        for (reason, message), number in reversed(kept.items())
+    ]
 
 
 def note_failure(location: str, why: str) -> None:

@@ -5,13 +5,15 @@ import json
 import random
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from resilient.errors import ConfigError
 from resilient.launch.policy import Outcome
 from resilient.launch.process import Message, Parent
+from resilient.launch.tracing import Early
 from resilient.launch.warm import Starter
 from resilient.launch.worker import Request
 from resilient.store.arrays import unpack
@@ -34,8 +36,8 @@ class Drill:
     listen: Callable[[str, int, Message], None]
     began: float = field(default_factory=time.time)
 
-    def run(self, name: str, faults: Sequence[Fault] = ()) -> "Pass":
-        return Pass(self, name, faults)
+    def run(self, name: str, faults: Sequence[Fault] = (), **changes: Any) -> "Pass":
+        return Pass(dataclasses.replace(self, **changes), name, faults)
 
 
 class Pass(Harness):
@@ -51,14 +53,17 @@ class Pass(Harness):
         self.approximate = False  # whether it resumed from stand-ins for lost values
         self.resumed: dict[int, set[int]] = {}  # by loop, the steps from which it trained on
         self._restored: tuple[int, int] | None = None
-        self.fired = 0
-        self._drill, self._name = drill, name
+        self.first_steps: dict[int, Message] = {}  # what each worker saw of the script's first
+        self.restarted_by: list[Fault] = []
+        self._drill, self._name, self._is_calm = drill, name, not faults
         self.plan(faults, self.folder / "run", cold=False, timeout=_FOREVER, on_step=None)
         for _ in range(len(faults) + 4):
             self._capped: set[int] = set()
+            self._fault: Fault | None = None
             tally = self.attempt()
             if tally.outcome is Outcome.FINISHED or self.was_capped:
                 break
+            self.restarted_by += filter(None, [self._fault])
             if tally.error:
                 raise ConfigError(f"The script failed in the {name} run:\n{self._traceback()}")
         else:
@@ -87,7 +92,7 @@ class Pass(Harness):
 
     def request(self, rank: int, plain: Request) -> Request:
         drill, request = self._drill, super().request(rank, plain)
-        trace = str(self.folder), rank, drill.cap
+        trace = str(self.folder), rank, drill.cap, self._is_calm
         return dataclasses.replace(
             request, learn=drill.starter.warm, trace=trace, spare_before=drill.began
         )
@@ -108,13 +113,19 @@ class Pass(Harness):
                 self.warnings.append(text.partition("\n")[0])
             case {"event": "step", "loop": loop, "step": step} if (loop, step) == self._restored:
                 self.resumed.setdefault(loop, set()).add(step)
+            case {"event": "first_step", "loop": 0}:
+                self.first_steps.setdefault(rank, message)
             case {"event": "capped"}:
                 self._capped.add(rank)
                 for worker in self.workers if self.was_capped else ():
                     worker.send_signal(signal.SIGKILL)
 
+    def _due(self, rank: int, phase: str, step: int | None, loop: int) -> list[Fault]:
+        """A second fault in an attempt would cause no restart of its own."""
+        return [] if self._fault else super()._due(rank, phase, step, loop)[:1]
+
     def inject(self, fault: Fault) -> None:
-        self.fired += 1
+        self._fault = fault
         self._drill.listen(self._name, fault.worker, {"event": "fault", "fault": fault})
         for worker in self.workers:  # A short run could end within its grace period.
             worker.hurry()
@@ -124,6 +135,13 @@ class Pass(Harness):
         return {
             path.name: Final(*unpack(path.read_bytes())) for path in self.folder.glob("final-*")
         }
+
+    def early(self, name: str) -> Early | None:
+        path = self.folder / f"early-{name}"
+        return Early(*unpack(path.read_bytes())) if path.exists() else None
+
+    def steps(self, loop: int) -> list[int]:
+        return sorted({step for _, each, step in self.result._begun if each == loop})
 
     def trace(self, rank: int) -> dict[tuple[int, int], dict[str, str]]:
         """Checksums by loop and step. A step that was done again counts as it was done last."""
@@ -135,16 +153,14 @@ class Pass(Harness):
         return found
 
 
-def schedule(calm: Pass, kinds: Sequence[str], count: int, seed: int) -> list[Fault]:
-    """One fault in each of `count` stretches of each loop, taking the kinds in turn."""
-    rng, faults = random.Random(seed), []
-    for loop in calm.result._named:
-        steps = sorted({step for _, each, step in calm.result._begun if each == loop})[1:-2]
-        parts = min(count, max(len(steps) // 3, 1)) if steps else 0
-        for n in range(parts):
-            stretch = steps[n * len(steps) // parts : (n + 1) * len(steps) // parts]
+def schedule(calm: Pass, owed: Mapping[int, Sequence[int]], rng: random.Random) -> list[Fault]:
+    """Spreads the signals that are owed to each loop over it, but not over its ends."""
+    faults = []
+    for loop, signals in owed.items():
+        steps, parts = calm.steps(loop)[1:-2], len(signals)
+        for n, each in enumerate(signals):
+            first = n * len(steps) // parts
+            stretch = steps[first : max((n + 1) * len(steps) // parts, first + 1)]
             worker, step = rng.randrange(calm.size), rng.choice(stretch)
-            faults.append(Fault(worker, step, signal=SIGNALS[kinds[n % len(kinds)]], _loop=loop))
-    if not faults:
-        raise ConfigError("The script takes too few steps to be interrupted. It needs 4 or more.")
+            faults.append(Fault(worker, step, signal=each, _loop=loop))
     return faults

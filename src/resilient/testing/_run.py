@@ -182,9 +182,12 @@ class Harness(Supervisor):
             case "paused":
                 self._paused(rank, message["phase"], message["step"], message["loop"])
 
-    def _paused(self, rank: int, phase: str, step: int | None, loop: int) -> None:
+    def _due(self, rank: int, phase: str, step: int | None, loop: int) -> list[Fault]:
         armed = (f for f in self._armed(rank) if f._loop in (None, loop))
-        due = [f for f in armed if f.phase == phase and f.step in (None, step)]
+        return [f for f in armed if f.phase == phase and f.step in (None, step)]
+
+    def _paused(self, rank: int, phase: str, step: int | None, loop: int) -> None:
+        due = self._due(rank, phase, step, loop)
         for fault in due:
             self._unfired.remove(fault)
             self._delayed.append((time.monotonic() + fault.delay, fault))

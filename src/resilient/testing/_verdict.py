@@ -1,24 +1,25 @@
 """What a drill's runs show: whether they differ, from when, and the likely cause."""
 
+import itertools
+import random
 import re
 from collections.abc import Collection, Iterator, Sequence
-from pathlib import Path
+from signal import Signals
 from typing import NamedTuple
 
 import numpy as np
 
+from resilient.errors import ConfigError
 from resilient.log import listing
 from resilient.runtime.read_ahead import LEFT_OUT
+from resilient.testing import _alone
 from resilient.testing._compare import differing
-from resilient.testing._drill import Drill, Pass, schedule
+from resilient.testing._drill import SIGNALS, Drill, Pass, schedule
 
 # Records of a fit's training metrics, which a lost worker's share of them goes into.
 _FROM_METRICS = re.compile(r"callbacks/(History|CSVLogger)|logs$")
-_UNSAVED_RANDOMNESS = re.compile(
-    r"tf\.random\.(normal|uniform|truncated_normal|shuffle|categorical|gamma|poisson)\("
-    r"|tf\.nn\.dropout\(|tf\.image\.random_\w+\(|(np|numpy)\.random\.(?!default_rng|seed)[a-z]\w+\("
-    r"|(?<![.\w])random\.(random|choice|shuffle|randint|uniform|sample|gauss)\("
-)
+_FEWEST_STEPS = 4  # A fault needs a saved step before it, and two after it in which to stop.
+_MOST_IDLE_RUNS = 3  # in which no fault has its effect
 _UNSTEADY = (
     "unseeded randomness, ops that aren't deterministic, or the order of a set. Call keras.utils."
     "set_random_seed and tf.config.experimental.enable_op_determinism, and set PYTHONHASHSEED; or "
@@ -32,34 +33,72 @@ def verdict(drill: Drill, kinds: Sequence[str], count: int, seed: int) -> tuple[
     if broken := _not_numbers(calm):
         why = "FAILED: these are NaN even when undisturbed, which would hide any difference:"
         return [why + listing(broken)], False
-    rough = drill.run("interrupted", schedule(calm, kinds, count, seed))
-    restarts = len(rough.result.attempts) - 1
-    lines = [f"the script's last line: {rough.last_line}"] if rough.last_line else []
-    lines.append(
-        f"faults: {rough.fired}; restarts: {restarts}; steps lost: {rough.result.steps_lost}"
-    )
-    lines += dict.fromkeys(f"logged: {each}" for each in rough.warnings)
-    if not restarts:
-        return [*lines, "FAILED: no fault led to a restart, so nothing was tested."], False
-    if problem := rough.result._moving_directory():
-        return [*lines, f"FAILED: {problem}"], False
-    names = set(differing(calm.finals(), rough.finals(), drill.tolerance))
-    # Statistics that a killed worker took with it don't decide how training goes on.
-    lost = rough.stand_ins
-    if excused := {n for n in names if n in lost or (lost and _FROM_METRICS.match(n))}:
-        lines.append(f"Statistics that went with a killed worker differ:{listing(sorted(excused))}")
-    if names - excused:
-        return lines + _explain(drill, calm, rough, names - excused), False
-    if untested := calm.result._named.keys() - rough.resumed:
-        paths = sorted(min(calm.result._named[loop]) for loop in untested)
-        lines.append(f"Too short to interrupt, and so not tested:{listing(paths)}")
+    paths = {loop: min(names) for loop, names in calm.result._named.items() if calm.steps(loop)}
+    if short := [path for loop, path in paths.items() if len(calm.steps(loop)) < _FEWEST_STEPS]:
+        raise ConfigError(
+            f"The script takes too few steps to be interrupted in {', '.join(short)}. Each loop or "
+            f"fit needs {_FEWEST_STEPS} or more, or as many calls with steps_per_execution."
+        )
+    alone = _alone.compare(drill, calm) if calm.size > 1 else None
+    signals = [SIGNALS[kinds[n % len(kinds)]] for n in range(max(count, len(kinds)))]
+    owed: dict[int, list[int]] = {loop: list(signals) for loop in paths}
+    runs: list[Pass] = []
+    excused: set[str] = set()
+    for rough in _interrupted(drill, calm, owed, seed):
+        runs.append(rough)
+        if problem := rough.result._moving_directory():
+            return [*_summary(runs), f"FAILED: {problem}"], False
+        names = set(differing(calm.finals(), rough.finals(), drill.tolerance))
+        # Statistics that a killed worker took with it don't decide how training goes on.
+        lost = rough.stand_ins
+        fine = {n for n in names if n in lost or (lost and _FROM_METRICS.match(n))}
+        excused |= fine
+        if names - fine:
+            return _summary(runs, excused) + _explain(drill, calm, rough, names - fine), False
+    lines = _summary(runs, excused)
+    if left := [f"{Signals(s).name} in {paths[loop]}" for loop in owed for s in owed[loop]]:
+        why = "FAILED: these faults led to no restart from a checkpoint, and so tested nothing:"
+        return [*lines, why + listing(left)], False
+    if alone:
+        lines.append(alone.line)
+        if alone.failed:
+            return lines, False
     if iterators := _iterators(calm):
         lines.append(f"These iterators were judged only by their effect:{listing(iterators)}")
-    if rough.was_capped:
+    if calm.was_capped:
         lines.append(f"Nothing after step {drill.cap} was run.")
     how = f"within {drill.tolerance:g}" if drill.tolerance else "bit for bit"
     what = "all other state" if excused or iterators else "all state"
     return [*lines, f"PASSED: the weights and {what} equal the undisturbed run's {how}."], True
+
+
+def _interrupted(drill: Drill, calm: Pass, owed: dict[int, list[int]], seed: int) -> Iterator[Pass]:
+    """Takes each fault that has had its effect out of `owed`. A short loop needs several runs."""
+    rng, idle = random.Random(seed), 0
+    for number in itertools.count(1):
+        name = "interrupted" if number == 1 else f"interrupted {number}"
+        rough = drill.run(name, schedule(calm, owed, rng))
+        done = [(f._loop, f.signal) for f in rough.restarted_by if f._loop in rough.resumed]
+        for loop, signal in done:
+            assert loop is not None and signal
+            owed[loop].remove(signal)
+        yield rough
+        idle += not done
+        if idle == _MOST_IDLE_RUNS or not any(owed.values()):
+            return
+
+
+def _summary(runs: list[Pass], excused: Collection[str] = ()) -> list[str]:
+    lines = [f"the script's last line: {runs[-1].last_line}"] if runs[-1].last_line else []
+    lines.append(
+        f"faults: {sum(len(run.restarted_by) for run in runs)}; "
+        f"restarts: {sum(len(run.result.attempts) - 1 for run in runs)}; "
+        f"steps lost: {sum(run.result.steps_lost for run in runs)}"
+    )
+    lines += dict.fromkeys(f"logged: {each}" for run in runs for each in run.warnings)
+    if excused:
+        lines.append(f"Statistics that went with a killed worker differ:{listing(sorted(excused))}")
+    return lines
 
 
 def _explain(drill: Drill, calm: Pass, rough: Pass, names: set[str]) -> list[str]:
@@ -69,7 +108,7 @@ def _explain(drill: Drill, calm: Pass, rough: Pass, names: set[str]) -> list[str
         finding = "isn't deterministic even when undisturbed, so resuming can't be judged"
     else:
         first = _divergence(calm, rough, names)
-        finding, cause = "resumes wrongly", _likely_cause(rough, first, names, drill.argv[0])
+        finding, cause = "resumes wrongly", _likely_cause(rough, first, names)
     lines = [f"FAILED: the script {finding}. These differ at the end:{listing(sorted(names))}"]
     if first:
         when = f"after step {first.step - 1}" if first.step else "before the first step"
@@ -107,7 +146,7 @@ def _divergence(first: Pass, second: Pass, among: Collection[str]) -> _Divergenc
     return min(found(), default=None)
 
 
-def _likely_cause(rough: Pass, first: _Divergence | None, names: set[str], script: str) -> str:
+def _likely_cause(rough: Pass, first: _Divergence | None, names: set[str]) -> str:
     if any(names.intersection(final.strays) for final in rough.finals().values()):
         return "training changes variables that are not in state. Add them, or their model."
     if first and first.step in rough.resumed.get(first.loop, ()):
@@ -119,15 +158,7 @@ def _likely_cause(rough: Pass, first: _Divergence | None, names: set[str], scrip
         return "these came back from the checkpoint changed. Check their get_state and set_state."
     if rough.warnings:
         return "what the run logged, above."
-    guess = (
+    return (
         "something that training changes is kept outside state, such as a Python counter, a "
         "schedule or an input iterator. Use the loop's step number, or add it to state."
     )
-    source = Path(script).read_text(errors="replace")
-    if draw := _UNSAVED_RANDOMNESS.search(source):
-        line = source.count("\n", 0, draw.start()) + 1
-        return (
-            f"randomness that can't be saved, if {draw[0]}...) at {script}:{line} runs in a step. "
-            f"Draw from a tf.random.Generator or NumPy generator in state. Otherwise, {guess}"
-        )
-    return guess

@@ -11,8 +11,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from resilient import inexact
 from resilient.errors import ConfigError
-from resilient.log import warn_inexact
+from resilient.runtime import private
 from resilient.runtime.private import keras_attribute, moved
 
 _TRAINER = "backend.tensorflow.trainer"
@@ -27,8 +28,15 @@ _PARTS = {
     "shuffle": (_ARRAYS, "ArrayDataAdapter._tf_shuffle"),
     "seed": ("utils.rng_utils", "get_random_seed"),
     "reduce_loss": ("losses.loss", "reduce_weighted_values"),
-    "scale_loss": ("losses.loss", "scale_loss_for_distribution"),
-    "unscale_loss": ("losses.loss", "unscale_loss_for_distribution"),
+    "refuses_jit": ("trainers.trainer", "_uses_multi_replica_tf_distribute"),
+    "save": ("saving.saving_lib", "save_model"),
+    "save_weights": ("saving.saving_lib", "save_weights_only"),
+    "save_h5": ("legacy.saving.legacy_h5_format", "save_model_to_hdf5"),
+    "make_variable": ("backend", "Variable._initialize"),
+    **{
+        f"{kind}_loader": (f"utils.{kind}_dataset_utils", "np")
+        for kind in ("image", "text", "audio", "timeseries")
+    },
     "sum_gradients": ("backend.tensorflow.optimizer", "TFOptimizer._all_reduce_sum_gradients"),
     "moments": ("layers.normalization.batch_normalization", "BatchNormalization._moments"),
     "layers": ("layers.layer", "Layer._flatten_layers"),
@@ -67,14 +75,33 @@ def global_seed() -> int | None:
     return _function("seed")()
 
 
-def shuffling_adapter(options: dict[str, Any], shuffle: Callable[[Any], Any]) -> Any:
-    """A stand-in for an epoch iterator's `x`, which orders arrays by `shuffle`."""
+def loaders() -> list[Any]:
+    """The modules of `image_dataset_from_directory` and its kin."""
+    return [locate(part)[0] for part in _PARTS if part.endswith("_loader")]
+
+
+def make_anew(variable: Any, value: Any) -> None:
+    """Puts a new `tf.Variable` into one of Keras's."""
+    _function("make_variable")(variable, value)
+
+
+def set_strategy(optimizer: Any, strategy: Any) -> None:
+    vars(optimizer)["_distribution_strategy"] = strategy
+
+
+def adapter(options: dict[str, Any]) -> Any:
+    """What an epoch iterator would make of its arguments. It takes this as `x` too."""
     names = "x", "y", "sample_weight", "batch_size", "steps_per_epoch", "shuffle", "class_weight"
-    adapter = _function("adapter")(**{name: options[name] for name in names if name in options})
-    arrays, name = locate("shuffle")
-    if isinstance(adapter, arrays):
-        setattr(adapter, name, shuffle)
-    return adapter
+    return _function("adapter")(**{name: options[name] for name in names if name in options})
+
+
+def shuffle_with(adapter: Any, shuffle: Callable[[Any], Any]) -> None:
+    setattr(adapter, locate("shuffle")[1], shuffle)
+
+
+def wrap_dataset(adapter: Any, wrap: Callable[[Any], Any]) -> None:
+    make = adapter.get_tf_dataset
+    adapter.get_tf_dataset = lambda: wrap(make())
 
 
 def is_array_adapter(adapter: Any) -> bool:
@@ -170,10 +197,12 @@ class FitCall:
     def __init__(self, model: Any, frame: FrameType) -> None:
         self._model = model
         self._legacy = _is_legacy(model)
+        self.is_keras_3 = not self._legacy
         names = frame.f_locals
         try:
             self.input, self.validation_input = names["x"], names.get("val_x")
             self.epochs: int = names["epochs"]
+            self._validation = names["validation_steps"], names["validation_freq"]
             self.initial_epoch: int = names["initial_epoch"]
             self._epochs = names["data_handler" if self._legacy else "epoch_iterator"]
             self._dataset = getattr(
@@ -208,26 +237,36 @@ class FitCall:
     def build(self) -> None:
         """Makes the metrics' variables, which Keras would make in the first step."""
         model = self._model
-        if self._legacy:
-            self._warn_of_unsaved_randomness()
         # If this fails, so will the first step or the check after it, with a better message.
         with contextlib.suppress(Exception):
             if self._legacy:
                 self._on_batch(model.train_function).get_concrete_function(self._batch_spec())
-            elif any(
-                not part.built for part in (model._compile_metrics, model._compile_loss) if part
-            ):
+            elif self._has_unbuilt_metrics():
                 with model.distribute_strategy.scope():
                     model._symbolic_build(data_batch=self._batch_spec())
+        with contextlib.suppress(Exception):  # for a step or a batch that is out of the ordinary
+            if not self._legacy and self._has_unbuilt_metrics():
+                step = private.undecorated(model.train_step)
+                run = tf.function(
+                    lambda batch: model.distribute_strategy.run(step, [batch]), autograph=False
+                )
+                run.get_concrete_function(private.local_spec(self._batch_spec()))
 
-    def _warn_of_unsaved_randomness(self) -> None:
-        generators = (getattr(m, "_random_generator", None) for m in self._model.submodules)
+    def _has_unbuilt_metrics(self) -> bool:
+        model = self._model
+        return any(not each.built for each in (model._compile_metrics, model._compile_loss) if each)
+
+    def report_unsaved_randomness(self) -> None:
+        """The first step would show it too, but not this remedy."""
+        modules = self._model.submodules if self._legacy else ()
+        generators = (getattr(module, "_random_generator", None) for module in modules)
         if any(
             getattr(generator, "_rng_type", "stateful") != "stateful" for generator in generators
         ):
-            warn_inexact(
+            inexact.report(
+                inexact.Reason.RANDOMNESS,
                 "This model's random layers will not resume exactly. Call "
-                "tf_keras.backend.experimental.enable_tf_random_generator() before building it."
+                "tf_keras.backend.experimental.enable_tf_random_generator() before building it.",
             )
 
     def step_function(self, kind: str) -> Callable[[Any], Any]:
@@ -259,6 +298,51 @@ class FitCall:
             )
         return replaced(self._model, {"_initial_epoch": epoch})
 
+    def read_input(self, epochs: int, calls: int | None) -> Iterator[object]:
+        """Draws as `fit` would before epoch `epochs`, or in so many calls of the train function."""
+        source, size, done = self._epochs, self.batches_per_call, itertools.count(1)
+        if self._legacy:
+            source._initial_epoch, source._epochs = self.initial_epoch, epochs
+            passes = (
+                (iterator for _ in source.steps()) for _, iterator in source.enumerate_epochs()
+            )
+        else:
+            passes = ((call[2] for call in source) for _ in range(self.initial_epoch, epochs))
+        for iterators in passes:
+            with source.catch_stop_iteration():
+                for iterator in iterators:
+                    yield _draw(iterator, size)
+                    if next(done) == calls:
+                        return
+
+    def read_validation_input(self, epochs: int) -> Iterator[object]:
+        """Draws as the validations before epoch `epochs` would."""
+        if self._legacy:
+            return
+        model = self._model
+        source = type(self._epochs)(
+            x=self.validation_input,
+            distribute_strategy=model.distribute_strategy,
+            steps_per_epoch=self._validation[0],
+            steps_per_execution=self.batches_per_call,
+        )
+        for epoch in range(self.initial_epoch, epochs):
+            if model._should_eval(epoch, self._validation[1]):
+                source.reset()
+                with source.catch_stop_iteration():
+                    for *_, iterator in source:
+                        yield _draw(iterator, self.batches_per_call)
+
+    def epoch_start(self) -> Callable[["FitCall"], None]:
+        """Gives a function that puts another fit's count of batches where this one's is now."""
+        names = "_num_batches", "_steps_seen", "_current_iterator"
+        now = {name: keras_attribute(self._epochs, name) for name in names}
+        return lambda other: vars(other._epochs).update(now)
+
+    def make_iterators_with(self, make: Callable[[Any], Any]) -> None:
+        dataset = source(self._epochs)
+        self._epochs._get_iterator = lambda: make(dataset)
+
     def trainable(self) -> list[bool]:
         return [bool(layer.trainable) for layer in self._model._flatten_layers()]
 
@@ -267,6 +351,12 @@ class FitCall:
         if not self._legacy and hasattr(self.input, "_bookmark"):
             self._epochs._num_batches = self._epochs.data_adapter.num_batches
             self._epochs._steps_seen = 0
+
+
+def _draw(iterator: Any, batches: int) -> list[Any]:
+    if drawn := list(itertools.islice(iterator, batches)):
+        return drawn
+    raise tf.errors.OutOfRangeError(None, None, "The epoch has ended.")
 
 
 def _on_batch(function: Any) -> Any:

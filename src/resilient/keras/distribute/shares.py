@@ -1,53 +1,183 @@
 """Makes the replicas' parts of a batch count as the whole batch would on one worker.
 
-In a step of `fit` or `evaluate`, a loss is that of the replica's own rows, as a script written for
-one worker expects. Gradients and logs are then averaged, weighted by each replica's share of the
-rows. Each function that takes `original` wraps one of Keras's or TensorFlow's.
+A step of `fit` or `evaluate` runs as if its replica were the only one, so its loss stands for the
+whole batch's. Gradients and logs are then averaged, weighted by each replica's share of the rows.
+That is right for means. For sums over rows, and whatever else it gets wrong, `probe.py` makes a
+`Plan`. Each function that takes `original` wraps one of Keras's or TensorFlow's.
 """
 
 import contextlib
+import sys
 import threading
-import weakref
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-_REPLICA_STRIDE = 1_000_003  # far from the next layer's seed, which is often this one plus 1
+from resilient.runtime import ops
 
-_step = threading.local()  # Each replica has a thread.
-_inner_optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+Site = Hashable  # a place in the step's code, which is the same each time that the step is traced
+
+# Reductions below these are no part of a loss, or are dealt with in another way.
+_NO_LOSS = frozenset(["_gradient_function", "reduce_weighted_values", "_moments", "apply"])
+_TALKS_TO_REPLICAS = frozenset(
+    ["all_reduce", "all_gather", "merge_call", "replica_id_in_sync_group"]
+)
+
+_current = threading.local()  # Each replica has a thread.
+
+
+@dataclass
+class Plan:
+    whole: frozenset[Site] = frozenset()  # the reductions that must be over the global batch
+    adds_up: dict[Site, bool] = field(default_factory=dict)  # for gradients and logs, if unusual
+    is_linear: bool = True  # whether each of `whole` may be estimated from the replica's own rows
+
+
+class Step:
+    """One replica's step, while it is traced or run."""
+
+    def __init__(self, plan: Plan, share: Any) -> None:
+        self.plan, self.share = plan, share
+        self.doubtful = False  # whether it does something that only a probe can judge
+        self._graph = tf.compat.v1.get_default_graph()
+        self._visits: Counter[Hashable] = Counter()
+
+    def run(self, function: Callable[[Any], Any], batch: Any) -> Any:
+        """Gives the step's logs, with each number as it would be for the whole batch."""
+        outer, _current.step = current(), self
+        try:
+            logs = function(batch)
+        finally:
+            _current.step = outer
+        leaves = [_plain(leaf) for leaf in tf.nest.flatten(logs)]
+        numbers = [self.number(n, v) if is_number(v) else v for n, v in enumerate(leaves)]
+        return tf.nest.pack_sequence_as(logs, numbers)
+
+    def total(self, value: Any) -> Any:
+        """The sum over all replicas."""
+        return replica().all_reduce("SUM", tf.stop_gradient(tf.cast(value, tf.float64)))
+
+    def reduction(self, site: Site, value: Any, part: Callable[[], Any]) -> Any:
+        """`part` gives this replica's term in the same reduction of the global batch."""
+        self.doubtful = True
+        return self.whole(value, part()) if site in self.plan.whole else value
+
+    def whole(self, value: Any, part: Any) -> Any:
+        """Its value is the total. Its gradient is this replica's, ready to be averaged."""
+        total = tf.cast(self.total(part), value.dtype)
+        if not value.dtype.is_floating:
+            return total
+        mine = self.summand(part)
+        return tf.ensure_shape(total + (mine - tf.stop_gradient(mine)), value.shape)
+
+    def summand(self, value: Any) -> Any:
+        """Rescales a term of a sum over replicas, for the weighted average that it will go into."""
+        return weighted(value, tf.math.reciprocal_no_nan(self.share))
+
+    def number(self, site: Site, value: Any, *, adds_up: bool = False) -> Any:
+        """`adds_up` is what to assume if the plan doesn't say."""
+        if not self.plan.adds_up.get(site, adds_up):
+            return value
+        return self.summand(value if value.dtype.is_floating else tf.cast(value, tf.float64))
+
+    def update(self, site: Site, apply: Callable[[Any], Any], gradients: Any, of: Any) -> None:
+        """Applies the global batch's gradients. `of` has the variables that this changes."""
+        weight = tf.sign(self.share) if self.plan.adds_up.get(site) else self.share
+        apply([None if each is None else weighted(each, weight) for each in gradients])
+
+    def moments(self, layer: Any, compute: Callable[[Any], Any], inputs: Any) -> Any:
+        """A replica with no rows keeps its batch statistics."""
+        if layer.synchronized:  # Replicas add up these gradients, so the shares must count here.
+            found = compute(_with_gradient(inputs, tf.math.reciprocal_no_nan(self.share)))
+            return tuple(_with_gradient(each, self.share) for each in found)
+        kept = layer.moving_mean, layer.moving_variance
+        return tuple(
+            tf.where((self.share == 0) & tf.math.is_nan(new), tf.cast(old, new.dtype), new)
+            for new, old in zip(compute(inputs), kept, strict=True)
+        )
+
+    def site(self, frames: list[FrameType]) -> Site:
+        calls = tuple((f.f_code, f.f_lasti) for f in frames if not _is_tensorflows_or_ours(f))
+        self._visits[calls] += 1
+        return calls, self._visits[calls]
+
+    def is_nested(self) -> bool:
+        """Whether we are in a branch, loop or inner function, where no all-reduce can be made."""
+        return tf.compat.v1.get_default_graph() is not self._graph
+
+
+def current() -> Step | None:
+    return getattr(_current, "step", None)
+
+
+@contextlib.contextmanager
+def outside_the_step() -> Iterator[None]:
+    step, _current.step = current(), None
+    try:
+        yield
+    finally:
+        _current.step = step
+
+
+def callers() -> list[FrameType]:
+    """The frames between the caller and the start of the step."""
+    frames: list[FrameType] = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code is not Step.run.__code__:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
+def _is_tensorflows_or_ours(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    return "/tensorflow/python/" in file or ops.is_ours(file)
 
 
 def is_ours(strategy: Any) -> bool:
     return isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
 
 
-def _replica() -> Any:
+def replica() -> Any:
     """The replica context, if this is one of several replicas of a multi-worker strategy."""
     context = tf.distribute.get_replica_context()
-    several = context and is_ours(context.strategy) and context.num_replicas_in_sync > 1
+    with outside_the_step():
+        several = context and is_ours(context.strategy) and context.num_replicas_in_sync > 1
     return context if several else None
 
 
-def _share() -> Any:
-    return getattr(_step, "share", None)
+def count_rows(batch: Any) -> Any:
+    for column in tf.nest.flatten(batch):
+        if isinstance(column, tf.RaggedTensor):
+            return column.nrows()
+        if isinstance(column, tf.SparseTensor):
+            return column.dense_shape[0]
+        for inner in tf.nest.flatten(column, expand_composites=True):
+            if inner is not column and isinstance(inner, tf.Tensor) and inner.shape.rank:
+                return tf.shape(inner)[0]
+        if isinstance(column, tf.Tensor) and column.shape.rank != 0:
+            return tf.shape(column)[0]
+    return 1
 
 
-def _fraction(amount: Any) -> Any:
-    amount = tf.stop_gradient(tf.cast(amount, tf.float64))
-    return tf.math.divide_no_nan(amount, _replica().all_reduce("SUM", amount))
+def share_of(batch: Any) -> Any:
+    """This replica's share of the global batch's rows."""
+    rows = tf.cast(count_rows(batch), tf.float64)
+    return tf.math.divide_no_nan(rows, replica().all_reduce("SUM", rows))
 
 
-@contextlib.contextmanager
-def sharing(batch: Any) -> Iterator[Any]:
-    """Surrounds one replica's step. Gives its share of the global batch's rows."""
-    columns = [c for c in tf.nest.flatten(batch) if tf.is_tensor(c) and c.shape.rank != 0]
-    _step.share = _fraction(tf.shape(columns[0])[0] if columns else 1)
-    try:
-        yield _step.share
-    finally:
-        _step.share = None
+def is_number(value: Any) -> bool:
+    return isinstance(value, tf.Tensor) and value.shape.rank == 0 and value.dtype != tf.string
+
+
+def _plain(value: Any) -> Any:
+    is_variable = tf.is_tensor(value) and hasattr(value, "assign")
+    return tf.convert_to_tensor(value) if is_variable else value
 
 
 def weighted(value: Any, weight: Any) -> Any:
@@ -58,13 +188,53 @@ def weighted(value: Any, weight: Any) -> Any:
     return tf.where(weight > 0, value * tf.cast(weight, value.dtype), tf.zeros([], value.dtype))
 
 
-def _summand(loss: Any) -> Any:
-    """Rescales a term of a sum over replicas, for the weighted average that it will go into."""
-    return weighted(loss, tf.math.reciprocal_no_nan(_share()))
+def _with_gradient(value: Any, factor: Any) -> Any:
+    """`value`, with its gradient multiplied by `factor`."""
+    constant = tf.stop_gradient(value)
+    return constant + weighted(value - constant, factor)
 
 
-def leave_unscaled(original: Any, value: Any) -> Any:
-    return original(value) if _share() is None else value
+def count_replicas(original: Any, strategy: Any) -> int:
+    """A step that divides by their number, as Keras and `tf.nn` do, must find that it is alone."""
+    if current():
+        frames = (f for f in callers() if not ops.is_ours(f.f_code.co_filename))
+        asker = next(f.f_code for f in frames if f.f_code.co_name != "num_replicas_in_sync")
+        if not (
+            "/tensorflow/python/distribute/" in asker.co_filename
+            or _TALKS_TO_REPLICAS.intersection(asker.co_names)
+        ):
+            return 1
+    return original(strategy)
+
+
+def reduce_sum(original: Any, input: Any, axis: Any, *args: Any, **kwargs: Any) -> Any:
+    value = original(input, axis, *args, **kwargs)
+    if (step := current()) and (site := _over_rows(step, input, axis)):
+        return step.reduction(site, value, lambda: value)
+    return value
+
+
+def reduce_mean(original: Any, input: Any, axis: Any, *args: Any, **kwargs: Any) -> Any:
+    value = original(input, axis, *args, **kwargs)
+    if (step := current()) and value.dtype.is_floating and (site := _over_rows(step, input, axis)):
+        return step.reduction(site, value, lambda: weighted(value, step.share))
+    return value
+
+
+def _over_rows(step: Step, values: Any, axis: Any) -> Site | None:
+    """The site of a reduction that may be over the batch's rows, and part of a loss."""
+    frames = callers()
+    for code in (frame.f_code for frame in frames):
+        in_library = "/keras/src/" in code.co_filename or "/tensorflow/" in code.co_filename
+        if code.co_name == "update_state" or (in_library and code.co_name in _NO_LOSS):
+            return None
+    if step.is_nested() or not isinstance(values, tf.Tensor) or values.dtype.is_complex:
+        return None
+    site, rank, axes = step.site(frames), values.shape.rank, tf.get_static_value(axis)
+    if rank is None or tf.executing_eagerly():
+        return site
+    first_axis = axes is None or any(each in (0, -rank) for each in np.ravel(axes))
+    return site if rank and values.shape[0] is None and first_axis else None
 
 
 def reduce_loss(
@@ -76,74 +246,52 @@ def reduce_loss(
     dtype: Any = None,
 ) -> Any:
     loss = original(values, sample_weight, mask, reduction, dtype)
-    if _share() is None or reduction in (None, "none") or values.shape.rank == 0:
+    step = current()
+    if step is None or reduction in (None, "none") or tf.convert_to_tensor(values).shape.rank == 0:
         return loss
-    loss = tf.reduce_sum(loss)  # Run eagerly, Keras leaves an empty batch's losses unreduced.
-    if reduction == "sum":
-        return _summand(loss)
-    # These means are not over rows, so the share of the rows is the wrong weight for them.
-    counted = None if mask is None else tf.cast(mask, loss.dtype)
-    if reduction == "mean_with_sample_weight" and sample_weight is not None:
-        weights = tf.cast(sample_weight, loss.dtype)
-        counted = weights if counted is None else original(counted, weights, None, "none", dtype)
-    return loss if counted is None else _summand(weighted(loss, _fraction(tf.reduce_sum(counted))))
-
-
-def average_loss(
-    original: Any, per_example_loss: Any, sample_weight: Any = None, global_batch_size: Any = None
-) -> Any:
-    loss = original(per_example_loss, sample_weight, global_batch_size)
-    if _share() is None:
-        return loss
-    return loss * _replica().num_replicas_in_sync if global_batch_size is None else _summand(loss)
-
-
-def regularization_loss(original: Any, regularization_loss: Any) -> Any:
-    loss = original(regularization_loss)
-    return loss if _share() is None else loss * _replica().num_replicas_in_sync
+    with outside_the_step():
+        loss = tf.reduce_sum(loss)  # Run eagerly, Keras leaves an empty batch's losses unreduced.
+        if reduction == "sum":
+            return step.summand(loss)
+        # These means are not over rows, so the share of the rows is the wrong weight for them.
+        counted = None if mask is None else tf.cast(mask, loss.dtype)
+        if reduction == "mean_with_sample_weight" and sample_weight is not None:
+            weights = tf.cast(sample_weight, loss.dtype)
+            counted = (
+                weights if counted is None else original(counted, weights, None, "none", dtype)
+            )
+        if counted is None:
+            return loss
+        count = tf.stop_gradient(tf.cast(tf.reduce_sum(counted), tf.float64))
+        return step.summand(weighted(loss, tf.math.divide_no_nan(count, step.total(count))))
 
 
 def update_mean(original: Any, metric: Any, values: Any, sample_weight: Any = None) -> Any:
     """A scalar stands for the whole batch, so all replicas together count as one update."""
-    if _share() is not None and tf.is_tensor(values) and values.shape.rank == 0:
-        values = tf.where(_share() > 0, values, tf.zeros_like(values))
+    if (step := current()) and (number := _scalar(values, metric)) is not None:
+        number = step.number(step.site(callers()), number)
+        values = tf.where(step.share > 0, number, tf.zeros_like(number))
         if sample_weight is None:
-            sample_weight = tf.cast(_share(), metric.dtype)
+            sample_weight = tf.cast(step.share, metric.dtype)
     return original(metric, values, sample_weight)
 
 
-def moments(original: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
-    """A replica with no rows keeps its batch statistics."""
-    found = original(layer, *args, **kwargs)
-    if _share() is None:
-        return found
-    kept = layer.moving_mean, layer.moving_variance
-    return tuple(
-        tf.where((_share() == 0) & tf.math.is_nan(new), tf.cast(old, new.dtype), new)
-        for new, old in zip(found, kept, strict=True)
-    )
+def update_sum(original: Any, metric: Any, values: Any, sample_weight: Any = None) -> Any:
+    if (step := current()) and (number := _scalar(values, metric)) is not None:
+        step.doubtful = True
+        values = weighted(step.number(step.site(callers()), number, adds_up=True), step.share)
+    return original(metric, values, sample_weight)
 
 
-def apply(original: Any, optimizer: Any, grads: Any, *args: Any, **kwargs: Any) -> Any:
-    """Combines gradients first, so that clipping and loss scaling see the total."""
-    if _replica() and id(optimizer) not in _inner_optimizers:
-        if (inner := getattr(optimizer, "inner_optimizer", None)) is not None:
-            _inner_optimizers[id(inner)] = inner
-        grads = list(grads)
-        present = [g if _share() is None else weighted(g, _share()) for g in grads if g is not None]
-        totals = iter(_replica().all_reduce("SUM", present) if present else ())
-        grads = [None if g is None else next(totals) for g in grads]
-    return original(optimizer, grads, *args, **kwargs)
+def _scalar(values: Any, metric: Any) -> Any:
+    plain = _plain(values)
+    if isinstance(plain, int | float) or is_number(plain):
+        return tf.cast(plain, metric.dtype)
+    return None
 
 
-def already_summed(original: Any, optimizer: Any, pairs: Any) -> Any:
-    return pairs if _replica() else original(optimizer, pairs)
-
-
-def next_seed(original: Any, *args: Any, **kwargs: Any) -> Any:
-    """Replicas draw different numbers from a state that stays equal."""
-    seed = original(*args, **kwargs)
-    if _replica() and tf.is_tensor(seed):
-        number = tf.cast(_replica().replica_id_in_sync_group, seed.dtype)
-        seed += number * tf.constant([_REPLICA_STRIDE, 0], seed.dtype)
-    return seed
+def moments(original: Any, layer: Any, inputs: Any, mask: Any) -> Any:
+    step = current()
+    if step is None:
+        return original(layer, inputs, mask)
+    return step.moments(layer, lambda each: original(layer, each, mask), inputs)

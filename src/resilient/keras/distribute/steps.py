@@ -1,15 +1,24 @@
 """A Keras 3 model's `train_function` and `test_function` under a multi-worker strategy."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from resilient.keras.distribute import shares
-from resilient.runtime import private
+from resilient.keras.distribute import compiled, internals, logs, patches, shares
+from resilient.keras.distribute.probe import CannotTell, Probe, Verdict
+from resilient.log import log
+from resilient.runtime import alike, private
+from resilient.runtime.walk import walk
+from resilient.store.arrays import pack, unpack
+
+_REMEDY = (
+    "The replicas' gradients are averaged by their rows, which is right for a loss that is a mean "
+    "of each row's own loss. Write it as such, with tf.reduce_mean or a Keras loss object."
+)
 
 
 def local_parts(strategy: Any, batch: Any) -> tuple[Any, ...]:
@@ -21,6 +30,29 @@ def local_parts(strategy: Any, batch: Any) -> tuple[Any, ...]:
         return tf.convert_to_tensor(column) if isinstance(column, np.ndarray) else column
 
     return tf.nest.map_structure(plain, strategy.experimental_local_results(batch))
+
+
+def from_parts(strategy: Any, parts: Sequence[Any]) -> Any:
+    return strategy.experimental_distribute_values_from_function(
+        lambda context: parts[context.replica_id_in_sync_group % len(parts)]
+    )
+
+
+def gather(strategy: Any, numbers: Any) -> list[np.ndarray]:
+    """Each replica's list of whole numbers, worker 0's first."""
+    mine = tf.constant([len(numbers), *numbers], tf.int64)
+    rest = strategy.gather(strategy.experimental_distribute_values_from_function(lambda _: mine), 0)
+    rest, lists = rest.numpy(), []
+    while len(rest):
+        lists.append(rest[1 : 1 + rest[0]])
+        rest = rest[1 + rest[0] :]
+    return lists
+
+
+def _share(strategy: Any, value: Any) -> list[Any]:
+    """Each different value that the workers give, worker 0's first."""
+    lists = gather(strategy, list(pack(value)))
+    return [unpack(each) for each in dict.fromkeys(bytes(each.tolist()) for each in lists)]
 
 
 def make_reader() -> Callable[[Iterator[Any]], Iterator[Any]]:
@@ -37,110 +69,142 @@ def make_reader() -> Callable[[Iterator[Any]], Iterator[Any]]:
 def make_function(model: Any, step: Callable[[Any], Any]) -> Callable[[Iterator[Any]], Any]:
     """Each call runs `step` on up to `steps_per_execution` batches, and never reads ahead."""
     strategy = model.distribute_strategy
-    alone = strategy.num_replicas_in_sync == 1
-
-    @tf.autograph.experimental.do_not_convert
-    def run(parts: tuple[Any, ...]) -> Any:
-        if alone:
-            return strategy.run(step, (parts[0],))
-        batch = strategy.experimental_distribute_values_from_function(
-            lambda context: parts[context.replica_id_in_sync_group % len(parts)]
-        )
-        return _run_together(model, step, batch)
-
-    traced = tf.function(run, reduce_retracing=True, jit_compile=alone and model.jit_compile)
-    known = set()
-
-    def run_traced(parts: tuple[Any, ...]) -> Any:
-        # One graph for any number of rows, so that all workers run the same one.
-        specs = tf.nest.map_structure(_any_rows, parts)
-        key = tuple(spec for spec in tf.nest.flatten(specs) if isinstance(spec, tf.TensorSpec))
-        if key not in known:
-            known.add(key)
-            traced.get_concrete_function(specs)
-        return traced(parts)
-
-    run_one = run if model.run_eagerly else traced if alone else run_traced
+    name = "train_step" if step == model.train_step else "test_step"
+    step = private.undecorated(step)
+    run: Callable[[tuple[Any, ...]], Any]
+    if strategy.num_replicas_in_sync > 1:
+        run = _Together(model, name, step)
+    else:
+        run = tf.autograph.experimental.do_not_convert(lambda parts: strategy.run(step, parts))
+        if not model.run_eagerly:
+            run = tf.function(run, reduce_retracing=True, jit_compile=model.jit_compile)
     read = make_reader()
 
     def function(iterator: Iterator[Any]) -> Any:
         batches = read(iterator)
-        logs = run_one(local_parts(strategy, next(batches)))
+        found = run(local_parts(strategy, next(batches)))
         for batch in itertools.islice(batches, model.steps_per_execution - 1):
-            logs = run_one(local_parts(strategy, batch))
-        return logs
+            found = run(local_parts(strategy, batch))
+        return found
 
     return function
 
 
-def _any_rows(column: Any) -> Any:
-    if isinstance(column, tf.Tensor) and column.shape.rank:
-        return tf.TensorSpec([None, *column.shape[1:]], column.dtype)
-    return column
+class _Together:
+    """Runs a step on several replicas. Its first call finds out how."""
+
+    def __init__(self, model: Any, name: str, step: Callable[[Any], Any]) -> None:
+        self._model, self._name, self._step = model, name, step
+        self._strategy = model.distribute_strategy
+        self._plan = shares.Plan()
+        self._compiles = bool(model.jit_compile)
+        self._doubtful = model.run_eagerly  # Only a trace would tell.
+        self._traced: Any = None
+        self._known: set[Any] = set()
+
+    def __call__(self, parts: tuple[Any, ...]) -> Any:
+        if self._traced is None:
+            self._prepare(parts)
+        if self._model.run_eagerly:
+            return self._run(parts)
+        self._trace(parts)
+        return self._traced(parts)
+
+    def _prepare(self, parts: tuple[Any, ...]) -> None:
+        model = self._model
+        found = walk({"model": model}, strict=False)
+        if found.adapted:
+            alike.check(found, lambda names: _share(self._strategy, names))
+        self._trace_anew(parts)
+        if self._doubtful or self._is_custom:
+            self._plan = self._probe(parts[0])
+            if self._plan.whole or self._plan.adds_up:
+                self._trace_anew(parts)
+
+    @property
+    def _is_custom(self) -> bool:
+        return getattr(self._step, "__func__", None) is not getattr(keras.Model, self._name)
+
+    def _trace_anew(self, parts: tuple[Any, ...]) -> None:
+        run = tf.autograph.experimental.do_not_convert(lambda parts: self._run(parts))
+        self._traced, self._known = tf.function(run, reduce_retracing=True), set()
+        try:
+            if not self._model.run_eagerly:
+                self._trace(parts)
+        except compiled.CannotCompile as why:
+            log.warning("%s runs without jit_compile, because %s.", self._name, why)
+            self._compiles = False
+            self._trace_anew(parts)
+
+    def _trace(self, parts: tuple[Any, ...]) -> None:
+        """One graph serves any number of rows."""
+        specs = tf.nest.map_structure(_any_rows, parts)
+        key = tuple(spec for spec in tf.nest.flatten(specs) if isinstance(spec, tf.TypeSpec))
+        if key not in self._known:
+            self._known.add(key)
+            self._traced.get_concrete_function(specs)
+
+    def _run(self, parts: tuple[Any, ...]) -> Any:
+        @tf.autograph.experimental.do_not_convert
+        def replica(part: Any) -> Any:
+            step = shares.Step(self._plan, shares.share_of(part))
+            run = compiled.run if self._compiles else shares.Step.run
+            found = run(step, self._step, part)
+            self._doubtful = self._doubtful or step.doubtful
+            return found, logs.terms(self._model, found, step.share)
+
+        batch = from_parts(self._strategy, parts)
+        with patches.wrapped(_in_a_step()):
+            found, terms = self._strategy.run(replica, (batch,))
+        return logs.combine(self._model, found, terms)
+
+    def _probe(self, batch: Any) -> shares.Plan:
+        """All workers follow worker 0's verdict, since the plan decides on their collectives."""
+        probe: Probe | None = None
+        verdict: dict[str, Any] | str
+        try:
+            with patches.wrapped(_in_a_step()):
+                probe = Probe(self._strategy, self._step, tf.nest.map_structure(_any_rows, batch))
+            verdict = vars(probe.judge(batch))
+        except CannotTell as why:
+            verdict = str(why)
+        except Exception as error:  # If the step itself is at fault, running it will show that.
+            verdict = f"it can't be tried on a few rows ({type(error).__name__}: {error!s:.200})"
+        verdict = _share(self._strategy, verdict)[0]
+        what = f"{type(self._model).__name__}.{self._name}"
+        if isinstance(verdict, str):
+            if self._is_custom and self._name == "train_step":
+                log.warning(
+                    "Can't tell whether %s gives one worker's gradients, because %s. %s",
+                    *(what, verdict, _REMEDY),
+                )
+            return shares.Plan()
+        if verdict["error"]:
+            log.warning(
+                "THE WORKERS WON'T TRAIN AS ONE WOULD: tried on a few rows, the gradients of %s "
+                "were %.2g%% off, as happens when a row's loss depends on other rows. %s",
+                *(what, 100 * verdict["error"], _REMEDY),
+            )
+        assert probe
+        return probe.plan(Verdict(**verdict))
 
 
-def _summed_variables(model: Any) -> list[Any]:
-    variables = {id(v): v for metric in model.metrics for v in metric.variables}
-    return [v for v in variables.values() if v.aggregation == "sum"]
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, tf.Tensor) and value.shape.rank == 0 and value.dtype != tf.string
-
-
-def _run_together(model: Any, step: Callable[[Any], Any], batch: Any) -> Any:
-    """Runs one step, and makes its logs those of the global batch with a single all-reduce.
-
-    An entry that holds the result of the metric of its name is worked out again from the metric's
-    summed state, since a mean of AUCs is no AUC. Any other number is averaged.
-    """
-    strategy = model.distribute_strategy
-
-    @tf.autograph.experimental.do_not_convert
-    def replica(part: Any) -> Any:
-        with shares.sharing(part) as share:
-            logs = step(part)
-        logs = tf.nest.map_structure(
-            lambda v: tf.convert_to_tensor(v) if isinstance(v, keras.Variable | tf.Variable) else v,
-            logs,
-        )
-        results = model.get_metrics_result()
-        terms = [variable.value for variable in _summed_variables(model)]
-        for name, value in _entries(logs):
-            if _is_number(value):
-                mine = tf.cast(value, tf.float64)
-                result = tf.cast(results.get(name, np.nan), tf.float64)
-                differs = tf.reduce_any(mine != result)
-                terms += [shares.weighted(mine, share), differs]
-        flat = [tf.reshape(tf.cast(term, tf.float64), [-1]) for term in terms]
-        return logs, tf.concat([*flat, tf.zeros([1], tf.float64)], 0)  # never empty
-
-    logs, terms = strategy.run(replica, (batch,))
-    logs = strategy.experimental_local_results(logs)[0]
-    variables = _summed_variables(model)
-    sizes = [int(np.prod(variable.shape)) for variable in variables]
-    *states, rest = tf.split(strategy.reduce("SUM", terms, axis=None), [*sizes, -1])
-    summed = [
-        (variable, tf.cast(tf.reshape(state, variable.shape), variable.dtype))
-        for variable, state in zip(variables, states, strict=True)
+def _in_a_step() -> list[patches.Patch]:
+    part = internals.locate
+    return [
+        (*part("reduce_loss"), shares.reduce_loss),
+        (*part("moments"), shares.moments),
+        (keras.metrics.Mean, "update_state", shares.update_mean),
+        (keras.metrics.Sum, "update_state", shares.update_sum),
+        (*private.SUM_OP, shares.reduce_sum),
+        (*private.MEAN_OP, shares.reduce_mean),
+        (tf.distribute.MultiWorkerMirroredStrategy, "num_replicas_in_sync", shares.count_replicas),
     ]
-    with keras.StatelessScope(summed):
-        results = model.get_metrics_result()
-
-    values, place = [], 0
-    for name, value in _entries(logs):
-        result = results.get(name)
-        if _is_number(value):
-            mean, differs = rest[place], rest[place + 1]
-            place += 2
-            if result is not None and tf.convert_to_tensor(result).shape.rank == 0:
-                mean = tf.where(differs > 0, mean, tf.cast(result, tf.float64))
-            value = tf.cast(mean, value.dtype if value.dtype.is_floating else tf.float32)
-        elif result is not None:
-            value = result
-        values.append(value)
-    return keras.tree.pack_sequence_as(logs, values)
 
 
-def _entries(logs: Any) -> list[tuple[Any, Any]]:
-    return [(path[-1] if path else None, v) for path, v in keras.tree.flatten_with_path(logs)]
+def _any_rows(column: Any) -> Any:
+    if isinstance(column, tf.Tensor):
+        return tf.TensorSpec([None, *column.shape[1:]][: column.shape.rank], column.dtype)
+    if isinstance(column, tf.__internal__.CompositeTensor):
+        return private.any_rows(tf.type_spec_from_value(column))
+    return column

@@ -3,10 +3,9 @@
 import functools
 from typing import Any
 
-import tensorflow as tf
-
 from resilient.errors import ConfigError
 from resilient.keras.distribute import internals, shares
+from resilient.keras.distribute.patches import wrap
 from resilient.log import log
 
 _ENTRY_POINTS = "fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch"
@@ -14,7 +13,7 @@ _ENTRY_POINTS = "fit", "evaluate", "predict", "train_on_batch", "test_on_batch",
 
 @functools.cache
 def enable() -> None:
-    """Wraps parts of Keras 3, once. Under any other strategy, or none, they do as before."""
+    """Wraps parts of Keras 3, once. docs/keras-workers.md lists them, and must be kept in step."""
     try:
         import keras
     except ImportError:  # It, or the backend that it is set to, isn't installed.
@@ -26,26 +25,27 @@ def enable() -> None:
     except ConfigError as error:
         _refuse(keras, str(error))
         return
-    from resilient.keras.distribute import models
+    from resilient.keras.distribute import files, inputs, layers, models, optimizers
 
     part = internals.locate
+    # Keras loads no optimizer for a class that seems to override `compile`.
+    trainer = next(base for base in keras.Model.__mro__ if "compile" in vars(base))
+    _wrap_model(trainer, "compile", models.compile_in_scope)
+    _wrap_model(*part("refuses_jit"), models.refuses_jit)
     _wrap_model(*part("build"), models.build)
     _wrap_model(*part("make_function"), models.make_function)
-    _wrap_model(keras.Model, "compile", models.compile_in_scope)
     _wrap_model(keras.Model, "predict", models.predict)
     _wrap_model(keras.Model, "predict_on_batch", models.predict_on_batch)
-    _wrap(*part("epochs"), models.epochs)
-    _wrap(*part("scale_loss"), shares.leave_unscaled)
-    _wrap(*part("unscale_loss"), shares.leave_unscaled)
-    _wrap(*part("reduce_loss"), shares.reduce_loss)
-    _wrap(*part("moments"), shares.moments)
-    _wrap(*part("sum_gradients"), shares.already_summed)
-    _wrap(keras.optimizers.Optimizer, "apply", shares.apply)
-    _wrap(keras.optimizers.LossScaleOptimizer, "apply", shares.apply)
-    _wrap(keras.metrics.Mean, "update_state", shares.update_mean)
-    _wrap(keras.random.SeedGenerator, "next", shares.next_seed)
-    _wrap(tf.nn, "compute_average_loss", shares.average_loss)
-    _wrap(tf.nn, "scale_regularization_loss", shares.regularization_loss)
+    wrap(*part("epochs"), inputs.epochs)
+    for loader in internals.loaders():
+        loader.np = inputs.LoadersNumpy()
+    wrap(keras.optimizers.Optimizer, "apply", optimizers.apply)
+    wrap(keras.optimizers.LossScaleOptimizer, "apply", optimizers.apply)
+    wrap(*part("sum_gradients"), optimizers.already_summed)
+    wrap(keras.random.SeedGenerator, "next", layers.next_seed)
+    wrap(keras.layers.RNN, "call", layers.recur)
+    for saver in (part("save"), part("save_weights"), part("save_h5"), (keras.Model, "export")):
+        wrap(*saver, files.save)
 
 
 def _refuse(keras: Any, message: str) -> None:
@@ -61,23 +61,10 @@ def _refuse(keras: Any, message: str) -> None:
         _wrap_model(keras.Model, name, refuse)
 
 
-def _wrap(owner: Any, name: str, wrapper: Any) -> None:
-    """Makes `owner.name(...)` call `wrapper(original, ...)`."""
-    if name == "compile":  # Keras loads no optimizer for a class that seems to override it.
-        owner = next(base for base in owner.__mro__ if name in vars(base))
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    setattr(owner, name, wrapped)
-
-
 def _wrap_model(owner: Any, name: str, wrapper: Any) -> None:
     def if_ours(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         if shares.is_ours(model.distribute_strategy):
             return wrapper(original, model, *args, **kwargs)
         return original(model, *args, **kwargs)
 
-    _wrap(owner, name, if_ours)
+    wrap(owner, name, if_ours)

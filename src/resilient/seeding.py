@@ -1,7 +1,7 @@
 """Whether a script has seeded a global generator.
 
 Importing TensorFlow draws from both of them. A warm worker skips those draws, so a seed that was
-set before the import would give it other numbers.
+set before the import would give it other numbers. And a step that seeds one itself can be repeated.
 """
 
 import random
@@ -22,10 +22,10 @@ def states() -> States:
 
 
 def seeded_since(earlier: States) -> bool:
-    return any(not _follows(now, earlier.get(name, ())) for name, now in states().items())
+    return any(not follows(now, earlier.get(name, ())) for name, now in states().items())
 
 
-def _follows(now: tuple[int, ...], earlier: tuple[int, ...]) -> bool:
+def follows(now: tuple[int, ...], earlier: tuple[int, ...]) -> bool:
     """Whether drawing alone leads from one state to the other."""
     if len(earlier) != _WORDS:
         return False

@@ -1,0 +1,33 @@
+"""The one way to say that a run may not end as an undisturbed one would.
+
+While a loop is open, its engine listens: it logs each reason once, puts it in the journal, and
+obeys `on_inexact`. At other times a reason is only logged.
+"""
+
+import enum
+from collections.abc import Callable
+
+from resilient.log import log
+
+
+class Reason(enum.StrEnum):
+    """As the journal and `status --json` have it."""
+
+    RANDOMNESS = "randomness"  # Training draws numbers that no checkpoint holds.
+    UNSAVED_INPUT = "unsaved_input"
+    OTHER_INPUT = "other_input"  # The batches differ from an earlier start's, or another worker's.
+    OTHER_MODEL = "other_model"
+    STAND_INS = "stand_ins"  # for the values that a lost worker took with it
+    WORKER_COUNT = "worker_count"
+    DIVERGED = "diverged"
+
+
+listeners: list[Callable[[Reason, str], None]] = []  # The last is the innermost loop's.
+
+
+def report(reason: Reason, message: str) -> None:
+    """`message` has the cause and the remedy in its first line. Safe from any thread."""
+    if innermost := listeners[-1:]:
+        innermost[0](reason, message)
+    else:
+        log.warning("%s", message)

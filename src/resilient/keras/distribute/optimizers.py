@@ -1,0 +1,49 @@
+"""Wrappers of Keras 3's optimizers, for `fit` and for a script's own `strategy.run`."""
+
+import contextlib
+import weakref
+from typing import Any
+
+import tensorflow as tf
+
+from resilient.keras.distribute import shares
+from resilient.runtime import private
+
+# Those inside a LossScaleOptimizer, which gets the gradients first.
+_inner: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def apply(original: Any, optimizer: Any, grads: Any, trainable_variables: Any = None) -> None:
+    """Combines gradients first, so that clipping and loss scaling see the total."""
+    variables = None if trainable_variables is None else list(trainable_variables)
+
+    def apply_total(gradients: list[Any]) -> None:
+        context = tf.distribute.get_replica_context()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(shares.outside_the_step())
+            if shares.replica() and id(optimizer) not in _inner:
+                present = [each for each in gradients if each is not None]
+                totals = iter(context.all_reduce("SUM", present) if present else ())
+                gradients = [None if each is None else next(totals) for each in gradients]
+            if (
+                optimizer.gradient_accumulation_steps
+                and context
+                and shares.is_ours(context.strategy)
+            ):
+                # Keras updates in a branch, where replicas can't meet. They have no need to.
+                stack.enter_context(private.updating_alone(context.strategy))
+            original(optimizer, gradients, variables)
+
+    if (inner := getattr(optimizer, "inner_optimizer", None)) is not None:
+        _inner[id(inner)] = inner
+    if step := shares.current():
+        changed = variables or private.keras_attribute(optimizer, "_trainable_variables")
+        site = step.site(shares.callers())
+        step.update(site, apply_total, list(grads), [*changed, *optimizer.variables])
+    else:
+        apply_total(list(grads))
+
+
+def already_summed(original: Any, optimizer: Any, pairs: Any) -> Any:
+    context = tf.distribute.get_replica_context()
+    return pairs if context and shares.is_ours(context.strategy) else original(optimizer, pairs)

@@ -1,0 +1,74 @@
+"""What a `tf.data` pipeline is made of, and a copy of one whose shuffles have seeds."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from resilient.runtime import private
+
+_READS_FILES = re.compile(
+    r"(TFRecord|TextLine|FixedLengthRecord|CSV|ArrayRecord|Load)Dataset", re.I
+)
+_SEED_STATE = [2]  # the shape of the variable in a Keras seed generator
+
+
+def stages(dataset: Any) -> Iterator[Any]:
+    """The dataset, and all that it reads from."""
+    seen, todo = set(), [dataset]
+    while todo:
+        if id(stage := todo.pop()) not in seen:
+            seen.add(id(stage))
+            todo += private.dataset_inputs(stage)
+            yield stage
+
+
+def is_split_by_rows(dataset: tf.data.Dataset) -> bool:
+    """Whether a strategy has each worker read every batch, rather than files of its own."""
+    policies = tf.data.experimental.AutoShardPolicy
+    policy = dataset.options().experimental_distribute.auto_shard_policy
+    names = (name for stage in stages(dataset) for name in parts(stage))
+    return policy == policies.DATA or (
+        policy == policies.AUTO and not any(map(_READS_FILES.search, names))
+    )
+
+
+def with_seeded_shuffles(dataset: tf.data.Dataset) -> tf.data.Dataset | None:
+    """None if no shuffle lacks a seed, or if a copy would not do all that the dataset does.
+
+    A shuffle that keeps its first order is left alone, since other code may rely on that order.
+    """
+    if not any(map(private.reshuffles_unseeded, stages(dataset))):
+        return None
+    try:
+        raw = tf.raw_ops.DatasetToGraphV2(
+            input_dataset=tf.data.experimental.to_variant(dataset),
+            external_state_policy=1,  # that is, ignore it
+        )
+    except tf.errors.OpError:
+        return None
+    graph = tf.compat.v1.GraphDef.FromString(raw.numpy())  # empty if it is over 2 GB
+    nodes = {node.name: node for node in graph.node}
+    shapes = [node.attr["shape"].shape for node in graph.node if node.op == "VarHandleOp"]
+    if not nodes or any(tf.TensorShape(shape) != _SEED_STATE for shape in shapes):
+        return None  # The copy would have variables of its own, and miss later changes.
+    shuffles = [node for node in graph.node if node.op == "ShuffleDatasetV3"]
+    for number, node in enumerate(shuffles):
+        seeds = [nodes[name.partition(":")[0]].attr["value"].tensor for name in node.input[2:4]]
+        if node.attr["reshuffle_each_iteration"].b and not any(map(tf.make_ndarray, seeds)):
+            node.input[2], node.input[4] = f"{node.name}/seed", f"{node.name}/generator"
+            seed = graph.node.add(name=node.input[2], op="Const")
+            seed.attr["dtype"].type = tf.int64.as_datatype_enum
+            seed.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(number + 1, tf.int64))
+            graph.node.add(name=node.input[4], op="DummySeedGenerator")
+    with tf.device("CPU:0"):
+        variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
+    copy = tf.data.experimental.from_variant(variant, dataset.element_spec)
+    copy.made_of = {name for stage in stages(dataset) for name in parts(stage)}
+    return copy.with_options(dataset.options())
+
+
+def parts(stage: Any) -> set[str]:
+    """The names of its class and ops. A copy has those of all that the original was made of."""
+    return getattr(stage, "made_of", None) or private.dataset_parts(stage)
