@@ -94,6 +94,67 @@ def test_train_function_takes_a_plain_iterator_and_never_reads_ahead(usual):
     assert [worker["contract"] for worker in usual[1]] == [{"left": [1, 0], "updates": 6}] * 2
 
 
+UNUSUAL = """
+    import keras
+    strategy = resilient.init()
+    x = np.random.default_rng(0).normal(size=(16, 3)).astype("float32")
+
+    class Custom(keras.Sequential):
+        def train_step(self, batch):
+            with tf.GradientTape() as tape:
+                loss = self.objective(self(batch[0]))
+            self.optimizer.apply(tape.gradient(loss, self.weights), self.weights)
+            return dict(loss=loss)
+
+    class Contrastive(Custom):
+        def objective(self, y):
+            return tf.reduce_mean(tf.reduce_logsumexp(y @ tf.transpose(y), axis=1))
+
+    class Talking(Custom):
+        def objective(self, y):
+            center = tf.distribute.get_replica_context().all_reduce("MEAN", tf.reduce_mean(y))
+            return tf.reduce_mean((y - center) ** 2)
+
+    class Spy(keras.layers.Layer):
+        def call(self, x, training=False):
+            if training:
+                print("compiled:", bool(tf.__internal__.get_enclosing_xla_context()))
+            return x
+
+    def fit(kind, *more, **options):
+        with strategy.scope():
+            model = kind([keras.Input((3,)), keras.layers.Dense(3), *more])
+        model.compile("sgd", "mse", **options)
+        model.fit(x, x, verbose=0)
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "call, message",
+    [
+        ("Contrastive", "WON'T TRAIN AS ONE WOULD: tried on a few rows, the gradients of Contr"),
+        ("Talking", "Can't tell whether Talking.train_step"),
+        ("keras.Sequential, Spy(), jit_compile=True", "compiled: True"),
+        (
+            "keras.Sequential, keras.layers.BatchNormalization(synchronized=True), jit_compile=1",
+            "train_step runs without jit_compile",
+        ),
+    ],
+    ids=["contrastive", "collectives", "compiled", "not compiled"],
+)
+def test_how_an_unusual_step_is_run_is_said(script, call, message):
+    run = testing.run(script(f"{UNUSUAL}\n    fit({call})"))
+    assert run.exit_code == 0 and "compiled: False" not in run.output, run.output
+    assert all(message in output for output in run.attempts[0].output), run.output
+
+
+def test_a_layer_made_outside_the_scope_is_named(script):
+    outside = "layer = keras.layers.Dense(3); layer.build((None, 3)); fit(keras.Sequential, layer)"
+    run = testing.run(script(f"{UNUSUAL}\n    {outside}"))
+    assert_refused(run, "model/layers/1/kernel was made outside strategy.scope()")
+
+
 def test_moved_parts_stop_only_a_distributed_fit(script):
     path = script("""
         import keras
