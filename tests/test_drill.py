@@ -202,7 +202,7 @@ def test_steps_per_execution_loses_no_fault(drill, script):
             "tf.reduce_sum(errors) / 8",
             "4 * strategy.num_replicas_in_sync",
             0,
-            "because that gets other rows",
+            "because one worker gets other rows",
             marks=pytest.mark.long,
         ),
         pytest.param(

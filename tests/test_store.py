@@ -237,6 +237,13 @@ def test_an_interrupted_run_of_every_format_ends_exactly(exact, fixture):
     assert orbax_restore(f"run/{folders()[-1]}")["model/layers/0/kernel"].any()
 
 
+@pytest.mark.long
+def test_a_new_rate_that_format_1_cannot_tell_from_a_lowered_one_is_named():
+    shutil.copytree(ROOT / "tests/fixtures/interrupted/format-1-loop", "run")
+    Path("new.py").write_text((SCRIPTS / "exact.py").read_text().replace("1 / 16", "1 / 8"))
+    assert "at the saved 0.0625, not at 0.125" in testing.run("new.py", ["loop"]).output
+
+
 def test_a_prune_that_format_1_left_half_done_is_finished():
     shutil.copytree(ROOT / "tests/fixtures/interrupted/format-1-loop", "run")
     Path("run/step-00000004/manifest.json").rename("run/step-00000004/pruned.json")

@@ -58,7 +58,14 @@ class Hyperparameters:
         """After a restore: puts a changed learning rate back in force, and names other changes."""
         for name, optimizer in self._rates.items():
             old, new = before.get("rates", {}).get(name), self.notes["rates"][name]
-            if old not in (None, new) and (saved := _rate(optimizer)) is not None:
+            saved = _rate(optimizer)
+            if not before and saved != new:
+                self._say(
+                    f"The checkpoint is from a release that didn't note the script's learning "
+                    f"rate, so {name} goes on at the saved {saved:g}, not at {new:g}. A change "
+                    "takes effect from the next checkpoint on."
+                )
+            elif old not in (None, new) and saved is not None:
                 for copy in private.copies(_rate_variable(optimizer)):
                     private.assign(copy, np.asarray(new, copy.dtype.as_numpy_dtype))
                 reached = f" Training had taken it to {saved:g}." * (saved not in (old, new))

@@ -38,7 +38,10 @@ def compare(drill: Drill, calm: Pass) -> Finding:
     if off <= _LIMIT:
         return Finding(f"The first {end.step} steps update the weights as on one worker.")
     if excuse := next(_excuses(calm, alone, start, own_start, end), None):
-        return Finding(f"Not compared with one worker, because {excuse}.")
+        return Finding(
+            f"The first {end.step} steps are {off:.0%} off one worker's. That can't be judged, "
+            f"because {excuse}."
+        )
     return Finding(
         f"FAILED: {calm.size} workers don't train as one does. From the same rows, the first "
         f"{end.step} steps' changes to the {what} are {off:.0%} off.\n"
@@ -72,10 +75,10 @@ def _excuses(calm: Pass, alone: Pass, start: Early, own_start: Early, end: Early
     if own := [name for name in end.others if len({each.get(name) for each in marks}) > 1]:
         yield f"each worker has statistics or random numbers of its own, such as {own[0]}"
     if rows[0] != rows[1]:
-        yield "that gets other rows, as when the batch size grows with the number of workers"
+        yield "one worker gets other rows, as when the batch size grows with the number of workers"
     if not rows[0] and any(each["draws"] for each in seen):
         yield "the batches are drawn inside a tf.function, where they can't be seen"
     if start.settings != own_start.settings:
-        yield "that has other settings, such as another learning rate"
+        yield "one worker has other settings, such as another learning rate"
     if not start.step and _error(start.weights, {}, own_start.weights, {}):
-        yield "that begins with other weights"
+        yield "one worker begins with other weights"
