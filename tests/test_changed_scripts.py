@@ -114,6 +114,14 @@ def test_what_a_layer_was_adapted_to_is_restored(capsys, make, rows):
     assert "adapted differently" in capsys.readouterr().err
 
 
+def test_a_layers_other_array_is_named(capsys):
+    start(layers.Rescaling(X.std(0)), 1)
+    start(layers.Rescaling(X.std(0)), 2)
+    assert "has changed" not in capsys.readouterr().err
+    start(layers.Rescaling(X[:4].std(0)), 3)
+    assert "layer: scale was an array" in capsys.readouterr().err
+
+
 def test_a_table_that_cannot_be_restored_is_refused_by_name():
     def module(values):
         made = tf.Module()

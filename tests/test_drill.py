@@ -243,6 +243,31 @@ def test_the_first_updates_are_compared_with_one_workers(drill, script, loss, ro
 
 
 @pytest.mark.long
+def test_a_fit_that_is_equally_wrong_in_both_runs(drill, script):
+    path = script("""
+        import keras
+        strategy = resilient.init()
+        n = strategy.num_replicas_in_sync
+
+        class Halved(keras.Sequential):
+            def train_step(self, batch):
+                with tf.GradientTape() as tape:
+                    loss = tf.reduce_mean((self(batch[0]) - batch[1]) ** 2) / n
+                self.optimizer.apply(tape.gradient(loss, self.weights), self.weights)
+                return {"loss": loss}
+
+        with strategy.scope():
+            keras.utils.set_random_seed(0)
+            model = Halved([keras.Input((1,)), keras.layers.Dense(1)])
+            model.compile("adam")
+        x = np.linspace(0, 1, 32)[:, None]
+        model.fit(x, x, 4, callbacks=[resilient.keras.PreemptionCheckpoint("mine")])
+    """)
+    code, output = drill("--faults=term", "--count=1", path)
+    assert code == 1 and "2 workers don't train as one does" in output, output
+
+
+@pytest.mark.long
 def test_the_command_on_a_keras_script():
     command = [sys.executable, "-m", "resilient", "drill", "--count=2", SCRIPTS / "fit.py", "{}"]
     output = subprocess.check_output(command, text=True, timeout=600)

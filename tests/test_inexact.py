@@ -88,6 +88,31 @@ def test_numpys_numbers(source):
     assert reasons() == ["randomness"]
 
 
+@pytest.mark.parametrize("reshuffles", [True, False])
+def test_an_epoch_as_a_step(reshuffles):
+    rows = tf.data.Dataset.range(4).shuffle(4, 1, reshuffles)
+    with resilient.Loop("run", {"total": tf.Variable(0.0)}) as loop:
+        for _ in loop.steps(2):
+            list(rows)
+    assert ["the order of rows" in e["message"] for e in events("inexact")] == [True] * reshuffles
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("threads", [None, 2])
+def test_draws_in_a_parallel_map(script, threads):
+    path = script(f"""
+        import keras
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        rows = tf.data.Dataset.from_tensor_slices(tf.ones([4, 1]))
+        rows = rows.map(lambda x: (x + tf.random.normal([]), x), {threads})
+        model.fit(rows.batch(2), callbacks=[resilient.keras.PreemptionCheckpoint("run")])
+    """)
+    assert_codes(testing.run(path, workers=1), [0])
+    assert [f"{path}:11," in e["message"] for e in events("inexact")] == [True] * bool(threads)
+
+
 def test_a_sound_loop_gets_no_warning(capsys):
     rng, data = np.random.default_rng(0), resilient.data.indexed(X, 2)
     plain = iter(tf.data.Dataset.range(99).shuffle(9, seed=1))

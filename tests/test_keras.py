@@ -55,7 +55,7 @@ def test_every_stopping_point():
             marks=pytest.mark.long,
         ),
         {"data": "indexed", "verbose": 1},
-        {"data": "streamed"},
+        pytest.param({"data": "streamed"}, marks=pytest.mark.long),
         pytest.param({"data": "numpy", "legacy": True}, marks=pytest.mark.long),
         pytest.param({"data": "indexed", "legacy": True}, marks=pytest.mark.long),
     ],

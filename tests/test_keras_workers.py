@@ -97,6 +97,7 @@ def test_train_function_takes_a_plain_iterator_and_never_reads_ahead(usual):
 UNUSUAL = """
     import keras
     strategy = resilient.init()
+    REPLICAS = strategy.num_replicas_in_sync
     x = np.random.default_rng(0).normal(size=(16, 3)).astype("float32")
 
     class Custom(keras.Sequential):
@@ -114,6 +115,18 @@ UNUSUAL = """
         def objective(self, y):
             center = tf.distribute.get_replica_context().all_reduce("MEAN", tf.reduce_mean(y))
             return tf.reduce_mean((y - center) ** 2)
+
+    class Scaled(Custom):
+        def train_step(self, batch):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(self(batch[0])) / REPLICAS
+            self.optimizer.apply(tape.gradient(loss, self.weights), self.weights)
+            return dict(loss=loss)
+
+    class Branching(Custom):
+        def train_step(self, batch):
+            ones = [tf.ones_like(weight) for weight in self.weights]
+            tf.cond(batch[0][0, 0] > 0, lambda: self.optimizer.apply(ones), lambda: None)
 
     class Spy(keras.layers.Layer):
         def call(self, x, training=False):
@@ -135,18 +148,40 @@ UNUSUAL = """
     [
         ("Contrastive", "WON'T TRAIN AS ONE WOULD: tried on a few rows, the gradients of Contr"),
         ("Talking", "Can't tell whether Talking.train_step"),
+        ("Scaled", "it uses REPLICAS, and a mean must not be divided"),
         ("keras.Sequential, Spy(), jit_compile=True", "compiled: True"),
         (
             "keras.Sequential, keras.layers.BatchNormalization(synchronized=True), jit_compile=1",
             "train_step runs without jit_compile",
         ),
     ],
-    ids=["contrastive", "collectives", "compiled", "not compiled"],
+    ids=["contrastive", "collectives", "scaled", "compiled", "not compiled"],
 )
 def test_how_an_unusual_step_is_run_is_said(script, call, message):
     run = testing.run(script(f"{UNUSUAL}\n    fit({call})"))
     assert run.exit_code == 0 and "compiled: False" not in run.output, run.output
     assert all(message in output for output in run.attempts[0].output), run.output
+
+
+@pytest.mark.long
+def test_an_update_in_a_branch_is_refused_with_the_remedy(script):
+    run = testing.run(script(f"{UNUSUAL}\n    fit(Branching)"))
+    assert_refused(run, "gradient_accumulation_steps")
+
+
+@pytest.mark.parametrize(
+    "split, warns",
+    [
+        ("experimental_distribute_dataset(rows.shuffle(8).batch(2))", True),
+        ("distribute_datasets_from_function(lambda _: rows.shuffle(8).shard(2, rank))", True),
+        ("distribute_datasets_from_function(lambda _: rows.shard(2, rank).shuffle(8))", False),
+    ],
+)
+@pytest.mark.long
+def test_a_script_that_splits_an_unseeded_order_itself_is_warned(script, split, warns):
+    body = f"strategy = resilient.init(); rows = tf.data.Dataset.range(8); strategy.{split}"
+    run = testing.run(script(body))
+    assert (run.exit_code, "A shuffle with no seed" in run.output) == (0, warns), run.output
 
 
 def test_a_layer_made_outside_the_scope_is_named(script):

@@ -59,6 +59,11 @@ ROWS = [
     Row("step_tracker_renamed", core=True),
     Row("step_sum_eager"),
     Row("step_sum_jit"),
+    Row("step_clipped", core=True),
+    Row("step_sharpness_aware"),
+    Row("step_sum_per_replica"),
+    Row("step_sum_helper"),
+    Row("step_running_center"),
     Row("gan_given_noise"),
     # Each replica draws its own numbers. Gradients of half or twice the size would show in "moved".
     Row("step_sum_dropout", near={"moved": 0.15, "history/loss": 0.15}),
@@ -66,6 +71,7 @@ ROWS = [
     Row("gan", near={"moved": 0.2, "history/d_loss": 0.15, "history/g_loss": 0.25}),
     # Losses
     Row("loss_masked"),
+    Row("loss_missing_labels"),
     Row("loss_rmse"),
     Row("loss_dice"),
     Row("add_loss"),
@@ -92,6 +98,7 @@ ROWS = [
     Row("adapted_discretization"),
     Row("adapted_feature_space"),
     # Input
+    Row("tfrecords"),
     Row("pydataset"),
     Row("pydataset_reshuffled", step=11),
     Row("python_generator"),

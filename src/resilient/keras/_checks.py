@@ -2,9 +2,12 @@
 
 from typing import Any
 
+import tensorflow as tf
+
 from resilient import inexact
 from resilient.cluster import Cluster
 from resilient.keras.distribute.internals import FitCall
+from resilient.runtime import datasets
 from resilient.runtime.feed import fingerprint
 
 
@@ -26,8 +29,9 @@ class Checks:
             inexact.report(
                 inexact.Reason.OTHER_INPUT,
                 f"THIS RESUME IS NOT EXACT: epoch {epoch + 1} begins with another batch than "
-                "before, so records may be repeated or missed in it. Seed every shuffle and "
-                "generator, and let no callback read the training dataset; or use resilient.data.",
+                "before, so records may be repeated or missed in it. Keep the batch size, seed "
+                "every shuffle and generator, and let no callback read the training dataset; or "
+                "use resilient.data.",
             )
 
     def compare_layers(self) -> None:
@@ -43,6 +47,18 @@ class Checks:
 
     def set_state(self, state: Any) -> None:
         self._first, self._trainable = state["first_batch"], state["trainable"]
+
+
+def warn_of_races(source: Any) -> None:
+    if isinstance(source, tf.data.Dataset) and (
+        line := min(datasets.racing_draws(source), default="")
+    ):
+        inexact.report(
+            inexact.Reason.RANDOMNESS,
+            f"THIS RUN IS NOT EXACT: a parallel map draws random numbers at {line}, and timing "
+            "decides which row gets which. Call tf.config.experimental.enable_op_determinism(), "
+            "use stateless ops, or move the augmentation into the model.",
+        )
 
 
 def warn_of_monitors(callbacks: list[Any]) -> None:

@@ -25,7 +25,7 @@ from resilient.engine.lifetime import closing_on_uncaught
 from resilient.engine.options import Options
 from resilient.errors import CheckpointError, ConfigError
 from resilient.keras import _earlier
-from resilient.keras._checks import Checks, warn_of_monitors
+from resilient.keras._checks import Checks, warn_of_monitors, warn_of_races
 from resilient.keras._others import Others
 from resilient.keras.distribute import internals
 from resilient.log import log
@@ -142,6 +142,7 @@ class Fit:
             self._checkpointer.open()
             self._step = self._checkpointer.step
             fit.report_unsaved_randomness()
+            warn_of_races(fit.input)
             self._take_over_steps()
             if not self._done:
                 self._place_input()

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from resilient.runtime import private
+from resilient.runtime import ops, private
 
 _READS_FILES = re.compile(
     r"(TFRecord|TextLine|FixedLengthRecord|CSV|ArrayRecord|Load)Dataset", re.I
@@ -34,12 +34,42 @@ def is_split_by_rows(dataset: tf.data.Dataset) -> bool:
     )
 
 
+def split_by_rows(dataset: Any) -> Any:
+    """Left to itself a strategy shares out files, which changes the batches and `take`'s rows."""
+    policies = tf.data.experimental.AutoShardPolicy
+    if dataset.options().experimental_distribute.auto_shard_policy != policies.AUTO:
+        return dataset
+    options = tf.data.Options()
+    options.experimental_distribute.auto_shard_policy = policies.DATA
+    return dataset.with_options(options)
+
+
+def reshuffles(item: Any) -> bool:
+    """Whether `item` is a dataset, distributed or not, whose order changes with each pass."""
+    if issubclass(type(item), tf.distribute.DistributedDataset):
+        return any(map(reshuffles, private.undistributed(item)))
+    return issubclass(type(item), tf.data.Dataset) and any(map(private.reshuffles, stages(item)))
+
+
+def shuffles_unseeded(dataset: tf.data.Dataset) -> bool:
+    return any(map(private.shuffles_unseeded, stages(dataset)))
+
+
+def racing_draws(dataset: tf.data.Dataset) -> Iterator[str]:
+    """The lines at which a parallel map draws from one sequence, in an order that timing picks."""
+    for stage in () if private.is_deterministic() else stages(dataset):
+        for op in private.dataset_ops(stage) if "Parallel" in type(stage).__name__ else ():
+            stack = [(frame.filename, frame.lineno) for frame in op.traceback or ()]
+            if ops.STATEFUL_RANDOM.match(op.type) or ops.advances_generator(op.type, stack):
+                yield ops.users_line(stack)
+
+
 def with_seeded_shuffles(dataset: tf.data.Dataset) -> tf.data.Dataset | None:
     """None if no shuffle lacks a seed, or if a copy would not do all that the dataset does.
 
     A shuffle that keeps its first order is left alone, since other code may rely on that order.
     """
-    if not any(map(private.reshuffles_unseeded, stages(dataset))):
+    if not any(private.reshuffles(s) and private.shuffles_unseeded(s) for s in stages(dataset)):
         return None
     try:
         raw = tf.raw_ops.DatasetToGraphV2(

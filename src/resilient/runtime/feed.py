@@ -1,8 +1,9 @@
 """What the iterators of `resilient.data` have in common."""
 
+import contextlib
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -32,11 +33,8 @@ class Input(tf.distribute.DistributedDataset):
                 "and pass the batch in."
             )
         self._drawn += 1
-        drawing.now = True
-        try:
+        with unwatched():
             batch = self._draw()
-        finally:
-            drawing.now = False
         self._traced_batch = batch if hooks.observer.traces else ()
         return batch
 
@@ -66,7 +64,21 @@ class Input(tf.distribute.DistributedDataset):
 
 
 inputs: "weakref.WeakSet[Input]" = weakref.WeakSet()  # all that are alive
-drawing = threading.local()  # `now` tells their ops from the script's
+_ours = threading.local()
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """Tells the block's ops from the script's, for `first_step.py`."""
+    before, _ours.now = is_unwatched(), True
+    try:
+        yield
+    finally:
+        _ours.now = before
+
+
+def is_unwatched() -> bool:
+    return getattr(_ours, "now", False)
 
 
 def fingerprint(batches: list[Any]) -> str:

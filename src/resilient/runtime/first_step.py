@@ -77,7 +77,7 @@ class FirstStep:
         self._ops, self._new_iterators, self._draws = [], [], {}
 
     def _see(self, kind: str, inputs: Any, outputs: Any, graph: Any) -> None:
-        if graph is not None:
+        if graph is not None or feed.is_unwatched():
             return
         if not self._in_step:
             self._placed |= self.knows_step and kind in ("SkipDataset", "RangeDataset")
@@ -85,22 +85,19 @@ class FirstStep:
             self._made_variables = True
         elif kind in ("MakeIterator", "MultiDeviceIteratorInit"):
             self._new_iterators.append(inputs[1])
-        elif _FUNCTION.match(kind) and not (kind.startswith(_INITIALIZER) or _in_our_input()):
+        elif _FUNCTION.match(kind) and not kind.startswith(_INITIALIZER):
             self._note_rows(inputs)
             if kind not in self._functions:
                 self._functions.add(kind)
                 self._ops += ops.inside(kind, inputs, _WANTED)
-        elif _WANTED.match(kind) and not _in_our_input():
+        elif _WANTED.match(kind):
             self._ops.append(ops.Op(kind, next(iter(inputs), None), ops.here()))
             self._note_rows(outputs if _DRAWS.match(kind) else ())
 
     def _randomness(self, seen: list[ops.Op], found: Contents) -> Iterator[str]:
         handles = {id(h) for v in found.variables.values() for h in private.handles(v.value)}
         for op in seen:
-            generator = op.type == "RngReadAndSkip" or (
-                _ADVANCES.match(op.type)
-                and any(file.endswith("seed_generator.py") for file, _ in op.stack)
-            )
+            generator = ops.advances_generator(op.type, op.stack)
             unsaved = op.first_input is not None and id(op.first_input) not in handles
             if ops.STATEFUL_RANDOM.match(op.type) or (generator and unsaved):
                 yield ops.users_line(op.stack)
@@ -116,6 +113,12 @@ class FirstStep:
             known = op.first_input is not None
             if _DRAWS.match(op.type) and known and id(op.first_input) not in excused:
                 yield f"the iterator at {ops.users_line(op.stack)}"
+        # With no other input, a step that makes its own iterator is an epoch of training.
+        draws = [op.first_input for op in self._ops if _DRAWS.match(op.type)]
+        handles = {*map(id, private.iterator_handles(saved))}
+        other = any(each._drawn > drawn for each, drawn in self._draws.items())
+        if self._loose and draws and not (other or handles.intersection(map(id, draws))):
+            yield from (f"the order of {name}" for name in self._loose.reshuffling)
 
     def _note_rows(self, tensors: Any) -> None:
         if self._rows is not None:
@@ -135,7 +138,3 @@ class FirstStep:
                 }
             )
         self._rows = None
-
-
-def _in_our_input() -> bool:
-    return bool(getattr(feed.drawing, "now", False))

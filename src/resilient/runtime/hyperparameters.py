@@ -160,6 +160,10 @@ def _arguments(item: Any) -> dict[str, str]:
 def _text(value: Any, name: str) -> str | None:
     if value is None or isinstance(value, bool | int | float | str):
         return f"{value:.12g}" if isinstance(value, float) else str(value)[:80]
+    if _is_constant(value) or isinstance(value, np.generic):
+        return f"an array with the checksum {Array.of(np.asarray(value)).checksum}"
+    if isinstance(value, dict):
+        return _text([list(item) for item in value.items()], name)
     if inspect.isfunction(value):
         return value.__name__
     if isinstance(value, list | tuple) and len(value) <= 16:

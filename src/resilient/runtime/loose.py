@@ -1,4 +1,4 @@
-"""Python's iterators and NumPy's generators that a script keeps in its own variables."""
+"""Python's iterators, NumPy's generators and datasets that a script keeps in its own variables."""
 
 import gc
 import itertools
@@ -12,6 +12,7 @@ import numpy as np
 
 from resilient import inexact, seeding
 from resilient.inexact import Reason
+from resilient.runtime import datasets
 from resilient.store.arrays import pack
 
 _SEQUENCE_ITERATORS = type(iter([0])), type(iter((0,))), type(iter(np.zeros(0)))
@@ -23,9 +24,11 @@ class Loose:
 
     def __init__(self, script: FrameType, step: int | None) -> None:
         """A generator that was given `step` is taken to begin at the right place."""
+        variables = {**script.f_globals, **script.f_locals}
+        self.reshuffling = [name for name, item in variables.items() if datasets.reshuffles(item)]
         self._items = {
             name: item
-            for name, item in {**script.f_globals, **script.f_locals}.items()
+            for name, item in variables.items()
             if _mark(item) and not (step is not None and step in _integers(item))
         }
         self._marks = {name: _mark(item) for name, item in self._items.items()}

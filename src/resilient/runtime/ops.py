@@ -43,6 +43,12 @@ def is_ours(file: str) -> bool:
     return file.startswith(_OURS)
 
 
+def advances_generator(kind: str, stack: Stack) -> bool:
+    """That is, a `tf.random.Generator` or a `keras.random.SeedGenerator`."""
+    in_keras = any(file.endswith("seed_generator.py") for file, _ in stack)
+    return kind == "RngReadAndSkip" or (kind == "AssignVariableOp" and in_keras)
+
+
 def users_line(stack: Stack) -> str:
     """The innermost line outside any library, or failing that, outside TensorFlow and us."""
 

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.autograph.impl import api as autograph
-from tensorflow.python.eager import context, execute
-from tensorflow.python.framework import op_callbacks
+from tensorflow.python.eager import context, execute, record
+from tensorflow.python.framework import config, op_callbacks
 from tensorflow.python.ops import gen_math_ops
 from tensorflow.python.ops import gen_resource_variable_ops as variable_ops
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
@@ -23,6 +23,7 @@ from tensorflow.python.trackable.data_structures import NoDependency
 
 from resilient.errors import ConfigError, PeerLostError
 
+Function = type(tf.function(lambda: None))
 PlainVariable = ResourceVariable  # what distributed and Keras variables are made of
 # Every sum and mean goes through these, however it was imported.
 SUM_OP, MEAN_OP = (gen_math_ops, "_sum"), (gen_math_ops, "mean")
@@ -241,6 +242,15 @@ def updating_alone(strategy: Any) -> Iterator[None]:
         _alone.now = False
 
 
+def is_taping() -> bool:
+    return bool(record.could_possibly_record())
+
+
+def is_plain(function: Any) -> bool:
+    """Whether a `tf.function` neither converts its arguments nor compiles."""
+    return function.input_signature is None and not function._jit_compile
+
+
 def undecorated(function: Any) -> Any:
     """What a `tf.function` would trace, for use inside a replica, which it couldn't be."""
     if not isinstance(function, tf.types.experimental.GenericFunction):
@@ -269,12 +279,36 @@ def dataset_inputs(dataset: Any) -> list[Any]:
 def dataset_parts(dataset: Any) -> set[str]:
     """The name of a dataset's class, and of the ops in the functions that it applies."""
     graphs = [each.function.graph for each in dataset._functions()]
-    return {type(dataset).__name__, *(op.type for graph in graphs for op in graph.get_operations())}
+    inner = (each.cached_definition for graph in graphs for each in graph._functions.values())
+    return {
+        type(dataset).__name__,
+        *(op.type for op in dataset_ops(dataset)),
+        *(node.op for definition in inner for node in definition.node_def),
+    }
 
 
-def reshuffles_unseeded(dataset: Any) -> bool:
-    reshuffles = getattr(dataset, "_reshuffle_each_iteration", False)
-    return bool(reshuffles) and not (dataset._seed or dataset._seed2)
+def dataset_ops(dataset: Any) -> list[Any]:
+    return [op for each in dataset._functions() for op in each.function.graph.get_operations()]
+
+
+def undistributed(dataset: Any) -> list[Any]:
+    """What a strategy has made a distributed dataset from."""
+    known = vars(dataset)
+    return (
+        [known["_original_dataset"]] if "_original_dataset" in known else known.get("_datasets", [])
+    )
+
+
+def is_deterministic() -> bool:
+    return bool(config.is_op_determinism_enabled())
+
+
+def reshuffles(dataset: Any) -> bool:
+    return bool(getattr(dataset, "_reshuffle_each_iteration", False))
+
+
+def shuffles_unseeded(dataset: Any) -> bool:
+    return hasattr(dataset, "_reshuffle_each_iteration") and not (dataset._seed or dataset._seed2)
 
 
 def may_end(iterator: Any) -> bool:

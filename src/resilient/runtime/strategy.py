@@ -16,7 +16,7 @@ from resilient.errors import RESTART_CODE, ConfigError, Preempted
 from resilient.log import log
 from resilient.notices import signals
 from resilient.protocol import limits
-from resilient.runtime import devices, private, rendezvous
+from resilient.runtime import devices, private, rendezvous, splitting
 
 _TOO_LATE = (
     "TensorFlow's runtime was started before resilient.init(), and several workers can only be "
@@ -48,6 +48,8 @@ def make(join_timeout: float | None) -> tf.distribute.MultiWorkerMirroredStrateg
         if several:
             _restart_if_a_peer_is_lost()
         _made = _join(cluster, join_timeout) if several else _create(cluster)
+        if several:
+            splitting.watch(_made)
         signals.watch()
         hooks.observer.reached("build")
     return _made

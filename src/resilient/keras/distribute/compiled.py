@@ -30,7 +30,12 @@ class _CompiledStep(shares.Step):
             return super().whole(value, part)
         return tf.cast(self.summand(tf.cast(part, tf.float64)), value.dtype)
 
+    def add_up(self, gradients: list[Any]) -> list[Any]:
+        raise CannotCompile("it works on its gradients itself, as by clipping them")
+
     def update(self, site: Site, apply: Callable[[Any], Any], gradients: Any, of: Any) -> None:
+        if self.is_nested():
+            raise CannotCompile("it applies gradients inside a branch, loop or inner function")
         self.updates.append((site, apply, of))
         self.gradients.append(gradients)
         self._updated.append((len(self._graph.get_operations()), of))

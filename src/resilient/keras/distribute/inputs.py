@@ -38,6 +38,8 @@ def epochs(original: Any, iterator: Any, *args: Any, **options: Any) -> None:
     order = _Order(strategy) if reorder and internals.is_array_adapter(adapter) else None
     if order:
         internals.shuffle_with(adapter, order.shuffle)
+    if ours and isinstance(x, tf.data.Dataset) and private.CoordinationService.find():
+        internals.wrap_dataset(adapter, datasets.split_by_rows)
     trains = "class_weight" in options
     watch = _Watch(strategy) if ours and trains and private.CoordinationService.find() else None
     if watch:

@@ -22,15 +22,10 @@ def apply(original: Any, optimizer: Any, grads: Any, trainable_variables: Any = 
         with contextlib.ExitStack() as stack:
             stack.enter_context(shares.outside_the_step())
             if shares.replica() and id(optimizer) not in _inner:
-                present = [each for each in gradients if each is not None]
-                totals = iter(context.all_reduce("SUM", present) if present else ())
-                gradients = [None if each is None else next(totals) for each in gradients]
-            if (
-                optimizer.gradient_accumulation_steps
-                and context
-                and shares.is_ours(context.strategy)
-            ):
-                # Keras updates in a branch, where replicas can't meet. They have no need to.
+                gradients = shares.add_up(gradients)
+            # Keras accumulates in a branch, where replicas can't meet. They have no need to.
+            accumulates = optimizer.gradient_accumulation_steps
+            if accumulates and context and shares.is_ours(context.strategy):
                 stack.enter_context(private.updating_alone(context.strategy))
             original(optimizer, gradients, variables)
 

@@ -5,6 +5,7 @@ numbers. It is run on some rows at once, as one worker would, and on the same ro
 parts, as two replicas would. The plan is the way of combining the parts that gives the same.
 """
 
+import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,9 +13,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from resilient.keras.distribute import shares
+from resilient.keras.distribute import graphs, shares
 from resilient.keras.distribute.shares import Plan, Site
-from resilient.runtime import ops, private
+from resilient.runtime import feed, ops, private
 
 _MOST_ROWS = 9
 _ROUNDING = 1e-4  # of a relative error, in float32
@@ -43,13 +44,20 @@ class _Trial:
     whole: frozenset[int] = frozenset()
     is_linear: bool = False
     share: float = 1.0
+    taped: dict[int, np.ndarray] = field(default_factory=dict)  # the first trial's gradients
     parts: dict[int, np.ndarray] = field(default_factory=dict)
     outcomes: list[np.ndarray] = field(default_factory=list)
 
 
 class _ProbedStep(shares.Step):
-    def __init__(self, share: Any, trial: Callable[[], _Trial]) -> None:
-        super().__init__(Plan(), share)
+    def __init__(self, plan: Plan, share: Any, trial: Callable[[], _Trial]) -> None:
+        super().__init__(plan, share)
+        self.asked: list[Site] = []  # for the number of replicas
+        self.early: set[Site] = set()
+        self.assigned: list[Any] = []  # by the step itself, as to a running statistic
+        self.selections: set[int] = set()  # the means of as many values as the rows' contents say
+        self._tapes: dict[Site, tuple[list[Any], list[Any]]] = {}  # gradients, and their stand-ins
+        self._results: dict[int, Any] = {}
         self.reductions: dict[int, Site] = {}  # by the number of their total
         self.sums: set[int] = set()  # those that are no means
         self.wholes: list[Any] = []  # Fetched, as a gradient may depend on them but not need them.
@@ -58,6 +66,7 @@ class _ProbedStep(shares.Step):
         self.assumed_to_add: set[Site] = set()
         self._trial = trial
         self._totals = 0
+        self._replays = itertools.count()
 
     def total(self, value: Any) -> Any:
         number, self._totals = self._totals, self._totals + 1
@@ -73,13 +82,60 @@ class _ProbedStep(shares.Step):
         part = tf.stop_gradient(tf.cast(value, tf.float64))
         return tf.ensure_shape(tf.numpy_function(exchange, [part], tf.float64), part.shape)
 
-    def reduction(self, site: Site, value: Any, part: Callable[[], Any]) -> Any:
-        number, mine = self._totals, part()
+    def reduction(self, site: Site, value: Any, mean_of: Any = None) -> Any:
+        mine = self.part(value, mean_of)
+        number = self._totals
         self.reductions[number] = site
-        self.sums |= {number} if mine is value else set()
+        if mean_of is None:
+            self.sums.add(number)
+        elif graphs.is_selection(mean_of):
+            self.selections.add(number)
         chosen = tf.numpy_function(lambda: np.bool_(number in self._trial().whole), [], tf.bool)
         self.wholes.append(self.whole(value, mine))
-        return tf.where(tf.ensure_shape(chosen, []), self.wholes[-1], value)
+        self._results[number] = tf.where(tf.ensure_shape(chosen, []), self.wholes[-1], value)
+        return self._results[number]
+
+    def count(self, site: Site, replicas: int) -> int:
+        self.asked.append(site)
+        return super().count(site, replicas)
+
+    def taped(self, site: Site, gradients: list[Any]) -> list[Any]:
+        """Every part goes on with the whole's gradients, as it would after an all-reduce."""
+
+        def replayed(tensor: Any) -> Any:
+            if tensor is None:
+                return None
+            number = next(self._replays)
+            first = tf.numpy_function(
+                lambda mine: self._trial().taped.setdefault(number, np.array(mine)),
+                [tensor],
+                tensor.dtype,
+            )
+            first.set_shape(tensor.shape)
+            return first
+
+        given = tf.nest.map_structure(replayed, gradients, expand_composites=True)
+        self._tapes[site] = gradients, given
+        return given
+
+    def finish(self) -> None:
+        """Finds the tapes whose gradients go anywhere but straight to an optimizer."""
+        real: dict[int, Any] = {}
+        for site, (gradients, given) in self._tapes.items():
+            tensors = tf.nest.flatten(given, expand_composites=True)
+            if any(each is not None and each.consumers() for each in tensors):
+                self.early.add(site)
+                self.gradients.add(site)
+                self.outcomes[site] = [each for each in gradients if each is not None]
+            else:
+                real |= zip(map(id, given), gradients, strict=True)
+        for site, outcome in self.outcomes.items():
+            self.outcomes[site] = [real.get(id(each), each) for each in outcome]
+
+    def nonlinear(self) -> set[int]:
+        """The reductions on whose values updates depend, whether or not that shows yet."""
+        feeding = graphs.feeding([self.assigned, *(self.outcomes[site] for site in self.gradients)])
+        return {number for number, result in self._results.items() if id(result) in feeding}
 
     def number(self, site: Site, value: Any, *, adds_up: bool = False) -> Any:
         if not self.is_nested():
@@ -99,14 +155,22 @@ class _ProbedStep(shares.Step):
 
 
 class Probe:
-    def __init__(self, strategy: Any, step: Callable[[Any], Any], spec: Any) -> None:
+    def __init__(
+        self,
+        strategy: Any,
+        step: Callable[[Any], Any],
+        spec: Any,
+        counts: frozenset[Site] = frozenset(),
+    ) -> None:
+        """`counts` is as in a `Plan`."""
+        self._counts = counts
         self._trial = _Trial()
         self._rounding = _ROUNDING
         probed: list[_ProbedStep] = []
 
         @tf.autograph.experimental.do_not_convert
         def replica(share: Any, columns: Any) -> None:
-            probed.append(mine := _ProbedStep(share, lambda: self._trial))
+            probed.append(mine := _ProbedStep(Plan(counts=counts), share, lambda: self._trial))
             mine.run(step, tf.nest.pack_sequence_as(spec, columns, expand_composites=True))
 
         def trace(share: Any, *given: Any) -> None:
@@ -125,6 +189,8 @@ class Probe:
         ]
         self._traced = tf.compat.v1.wrap_function(trace, signature)
         self._step = probed[0]
+        self._step.finish()
+        self.asked = self._step.asked
         # Pruning leaves out whatever the outcomes don't need, such as updates and prints.
         self._function = self._traced.prune(
             self._graph.inputs[: len(signature)],
@@ -141,6 +207,9 @@ class Probe:
             return None
         if any(each.dtype in (tf.float16, tf.bfloat16) for each in outputs):
             self._rounding = _COARSE_ROUNDING
+        if kind.startswith("Assign") and isinstance(step := shares.current(), _ProbedStep):
+            names = [frame.f_code.co_name for frame in shares.callers()]
+            step.assigned += [] if any(n.endswith("update_state") for n in names) else inputs[1:]
         if not ops.RANDOM.match(kind):
             return None
         if "Shuffle" in kind:
@@ -154,13 +223,19 @@ class Probe:
             frozenset(site for site, whole in reductions if whole),
             {site: adds for site, adds in outcomes if adds != (site in self._step.assumed_to_add)},
             verdict.is_linear,
+            frozenset(self._step.early),
+            self._counts,
         )
 
+    def gradients(self, batch: Any, copies: int) -> np.ndarray:
+        """Those of a few rows, each given so many times, as its tapes or optimizers have them."""
+        outcomes = self._run(_take(batch, np.tile(_few(batch), copies)), _Trial()).outcomes
+        sites = self._step.early or self._step.gradients
+        pairs = zip(self._step.outcomes, outcomes, strict=True)
+        return np.concatenate([[], *(each for site, each in pairs if site in sites)])
+
     def judge(self, batch: Any) -> Verdict:
-        rows = min(int(shares.count_rows(batch)), _MOST_ROWS)
-        if not rows:
-            raise CannotTell("its first batch has no rows")
-        indices = np.arange(max(rows, 3)) % rows
+        indices = _few(batch)
         cut = len(indices) // 3
         self._parts = [(_take(batch, i), len(i) / len(indices)) for i in np.split(indices, [cut])]
         self._reference = self._run(_take(batch, indices), _Trial())
@@ -173,19 +248,20 @@ class Probe:
         return Verdict(
             [number in whole for number in self._step.reductions],
             adds_up,
-            sum(estimated) < sum(errors) + self._rounding,
+            sum(estimated) < sum(errors) + self._rounding and not whole & self._step.nonlinear(),
             error if error > 10 * self._rounding or error > 0.1 else 0.0,
         )
 
     def _search(self) -> frozenset[int]:
-        """Begins with every sum over the global batch, which stays right for any other rows."""
+        """Begins with all that other rows, or a later step, may need over the global batch."""
         totals, plain = self._reference.parts, self._trials(frozenset())
         possible = [
             number
             for number in self._step.reductions.keys() & totals.keys()
             if all(trial.parts[number].shape == totals[number].shape for trial in plain)
         ]
-        whole = frozenset(self._step.sums.intersection(possible))
+        wanted = self._step.sums | self._step.selections | self._step.nonlinear()
+        whole = frozenset(wanted.intersection(possible))
         errors = self._errors(whole)[0]
         while possible and sum(errors) > self._rounding:
             others = [(self._errors(whole ^ {n})[0], whole ^ {n}) for n in sorted(possible)]
@@ -222,8 +298,11 @@ class Probe:
         return [each for site, each in pairs if site in self._step.gradients]
 
     def _trials(self, whole: frozenset[int], *, is_linear: bool = False) -> list[_Trial]:
-        totals = self._reference.parts
-        return [self._run(rows, _Trial(totals, whole, is_linear, s)) for rows, s in self._parts]
+        totals, taped = self._reference.parts, self._reference.taped
+        return [
+            self._run(rows, _Trial(totals, whole, is_linear, share, taped))
+            for rows, share in self._parts
+        ]
 
     def _run(self, batch: Any, trial: _Trial) -> _Trial:
         self._trial = trial
@@ -233,12 +312,34 @@ class Probe:
         before = [(copy, copy.read_value()) for copy in copies if not copy.trainable]
         try:
             share = tf.constant(trial.share, tf.float64)
-            outcomes, _ = self._function(share, *(c for c in flat if isinstance(c, tf.Tensor)))
+            with feed.unwatched():
+                outcomes, _ = self._function(share, *(c for c in flat if isinstance(c, tf.Tensor)))
         finally:
             for copy, value in before:
                 private.assign(copy, value)
         trial.outcomes = [np.concatenate([[], *map(_digest, each)]) for each in outcomes]
         return trial
+
+
+def divides_a_sum(told_one: Probe, told_all: Probe, batch: Any) -> bool:
+    """Whether the number of replicas, which only the second was told, scales a sum over rows.
+
+    Then it is part of the global batch size. A mean or a penalty is divided by it only because
+    TensorFlow would sum the replicas' gradients, which we average.
+    """
+    once, twice = (told_one.gradients(batch, n) - told_all.gradients(batch, n) for n in (1, 2))
+    if np.linalg.norm(once) <= _ROUNDING * np.linalg.norm(told_one.gradients(batch, 1)):
+        return False
+    if min(_error(twice, once), _error(twice, 2 * once)) > _COARSE_ROUNDING:
+        raise CannotTell("it divides both a sum over rows and something else by the replicas")
+    return _error(twice, 2 * once) < _error(twice, once)
+
+
+def _few(batch: Any) -> np.ndarray:
+    rows = min(int(shares.count_rows(batch)), _MOST_ROWS)
+    if not rows:
+        raise CannotTell("its first batch has no rows")
+    return np.arange(max(rows, 3)) % rows
 
 
 def _take(batch: Any, indices: np.ndarray) -> Any:

@@ -12,13 +12,15 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from resilient.runtime import ops
+from resilient.errors import ConfigError
+from resilient.keras.distribute import graphs
+from resilient.runtime import ops, private
 
 Site = Hashable  # a place in the step's code, which is the same each time that the step is traced
 
@@ -36,6 +38,8 @@ class Plan:
     whole: frozenset[Site] = frozenset()  # the reductions that must be over the global batch
     adds_up: dict[Site, bool] = field(default_factory=dict)  # for gradients and logs, if unusual
     is_linear: bool = True  # whether each of `whole` may be estimated from the replica's own rows
+    early: frozenset[Site] = frozenset()  # the tapes whose gradients the step itself works on
+    counts: frozenset[Site] = frozenset()  # where it must be told the true number of replicas
 
 
 class Step:
@@ -62,10 +66,22 @@ class Step:
         """The sum over all replicas."""
         return replica().all_reduce("SUM", tf.stop_gradient(tf.cast(value, tf.float64)))
 
-    def reduction(self, site: Site, value: Any, part: Callable[[], Any]) -> Any:
-        """`part` gives this replica's term in the same reduction of the global batch."""
+    def reduction(self, site: Site, value: Any, mean_of: Any = None) -> Any:
+        """`value` is a sum, unless it is the mean of the given tensor."""
         self.doubtful = True
-        return self.whole(value, part()) if site in self.plan.whole else value
+        return self.whole(value, self.part(value, mean_of)) if site in self.plan.whole else value
+
+    def part(self, value: Any, mean_of: Any) -> Any:
+        """This replica's term in the same reduction of the global batch."""
+        if mean_of is None:
+            return value
+        count = tf.cast(tf.size(mean_of), tf.float64)
+        return weighted(value, tf.math.divide_no_nan(count, self.total(count)))
+
+    def count(self, site: Site, replicas: int) -> int:
+        """What the script's own code is told of the number of replicas."""
+        self.doubtful = True
+        return replicas if site in self.plan.counts else 1
 
     def whole(self, value: Any, part: Any) -> Any:
         """Its value is the total. Its gradient is this replica's, ready to be averaged."""
@@ -85,10 +101,29 @@ class Step:
             return value
         return self.summand(value if value.dtype.is_floating else tf.cast(value, tf.float64))
 
+    def taped(self, site: Site, gradients: list[Any]) -> list[Any]:
+        """A step that clips its gradients, or applies them by itself, needs the global batch's."""
+        return self.add_up(self._terms(site, gradients)) if site in self.plan.early else gradients
+
+    def add_up(self, gradients: list[Any]) -> list[Any]:
+        return add_up(gradients)
+
     def update(self, site: Site, apply: Callable[[Any], Any], gradients: Any, of: Any) -> None:
         """Applies the global batch's gradients. `of` has the variables that this changes."""
+        try:
+            apply(self._terms(site, gradients))
+        except RuntimeError as error:
+            if not (self.is_nested() and "merge_call" in str(error)):
+                raise
+            raise ConfigError(
+                "This step applies gradients inside a branch or loop, where the replicas can't "
+                "combine them. Apply them outside it. To accumulate gradients, use the "
+                "optimizer's gradient_accumulation_steps."
+            ) from None
+
+    def _terms(self, site: Site, gradients: list[Any]) -> list[Any]:
         weight = tf.sign(self.share) if self.plan.adds_up.get(site) else self.share
-        apply([None if each is None else weighted(each, weight) for each in gradients])
+        return [None if each is None else weighted(each, weight) for each in gradients]
 
     def moments(self, layer: Any, compute: Callable[[Any], Any], inputs: Any) -> Any:
         """A replica with no rows keeps its batch statistics."""
@@ -151,6 +186,13 @@ def replica() -> Any:
     return context if several else None
 
 
+def add_up(gradients: list[Any]) -> list[Any]:
+    with outside_the_step():
+        present = [each for each in gradients if each is not None]
+        totals = iter(replica().all_reduce("SUM", present) if present else ())
+    return [None if each is None else next(totals) for each in gradients]
+
+
 def count_rows(batch: Any) -> Any:
     for column in tf.nest.flatten(batch):
         if isinstance(column, tf.RaggedTensor):
@@ -176,8 +218,11 @@ def is_number(value: Any) -> bool:
 
 
 def _plain(value: Any) -> Any:
-    is_variable = tf.is_tensor(value) and hasattr(value, "assign")
-    return tf.convert_to_tensor(value) if is_variable else value
+    return tf.convert_to_tensor(value) if _is_variable(value) else value
+
+
+def _is_variable(value: Any) -> bool:
+    return tf.is_tensor(value) and hasattr(value, "assign")
 
 
 def weighted(value: Any, weight: Any) -> Any:
@@ -196,38 +241,66 @@ def _with_gradient(value: Any, factor: Any) -> Any:
 
 def count_replicas(original: Any, strategy: Any) -> int:
     """A step that divides by their number, as Keras and `tf.nn` do, must find that it is alone."""
-    if current():
+    if step := current():
         frames = (f for f in callers() if not ops.is_ours(f.f_code.co_filename))
         asker = next(f.f_code for f in frames if f.f_code.co_name != "num_replicas_in_sync")
         if not (
             "/tensorflow/python/distribute/" in asker.co_filename
             or _TALKS_TO_REPLICAS.intersection(asker.co_names)
         ):
-            return 1
+            if _is_library(asker):
+                return 1
+            return step.count(step.site(callers()), original(strategy))
     return original(strategy)
+
+
+def _is_library(code: CodeType) -> bool:
+    return "/keras/src/" in code.co_filename or "/tensorflow/" in code.co_filename
+
+
+def call_function(original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A `tf.function` of the script's becomes part of the step, so that its sums can be seen."""
+    library = str(function.__module__).partition(".")[0] in ("tensorflow", "keras", "resilient")
+    if current() and not library and private.is_plain(function):
+        return private.undecorated(function)(*args, **kwargs)
+    return original(function, *args, **kwargs)
+
+
+def gradient(original: Any, tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+    found = original(tape, target, sources, *args, **kwargs)
+    step = current()
+    if step is None or not all(map(_is_variable, tf.nest.flatten(sources))):
+        return found
+    if step.is_nested() or private.is_taping():
+        return found
+    return tf.nest.pack_sequence_as(found, step.taped(step.site(callers()), tf.nest.flatten(found)))
 
 
 def reduce_sum(original: Any, input: Any, axis: Any, *args: Any, **kwargs: Any) -> Any:
     value = original(input, axis, *args, **kwargs)
     if (step := current()) and (site := _over_rows(step, input, axis)):
-        return step.reduction(site, value, lambda: value)
+        return step.reduction(site, value)
     return value
 
 
 def reduce_mean(original: Any, input: Any, axis: Any, *args: Any, **kwargs: Any) -> Any:
     value = original(input, axis, *args, **kwargs)
     if (step := current()) and value.dtype.is_floating and (site := _over_rows(step, input, axis)):
-        return step.reduction(site, value, lambda: weighted(value, step.share))
+        return step.reduction(site, value, input)
     return value
 
 
 def _over_rows(step: Step, values: Any, axis: Any) -> Site | None:
     """The site of a reduction that may be over the batch's rows, and part of a loss."""
     frames = callers()
+    in_function = False  # of the script's. Keras may call one as a metric, for the whole batch.
     for code in (frame.f_code for frame in frames):
-        in_library = "/keras/src/" in code.co_filename or "/tensorflow/" in code.co_filename
-        if code.co_name == "update_state" or (in_library and code.co_name in _NO_LOSS):
+        library = _is_library(code)
+        if code.co_name.endswith("update_state") and not (library and in_function):
             return None
+        if library and code.co_name in _NO_LOSS:
+            return None
+        in_function |= not (library or ops.is_ours(code.co_filename))
     if step.is_nested() or not isinstance(values, tf.Tensor) or values.dtype.is_complex:
         return None
     site, rank, axes = step.site(frames), values.shape.rank, tf.get_static_value(axis)
@@ -260,6 +333,10 @@ def reduce_loss(
             counted = (
                 weights if counted is None else original(counted, weights, None, "none", dtype)
             )
+        if counted is None and not step.is_nested():
+            values = tf.convert_to_tensor(values)
+            if tf.executing_eagerly() or graphs.is_selection(values):
+                counted = tf.size(values)
         if counted is None:
             return loss
         count = tf.stop_gradient(tf.cast(tf.reduce_sum(counted), tf.float64))

@@ -1,7 +1,10 @@
 """A Keras 3 model's `train_function` and `test_function` under a multi-worker strategy."""
 
+import contextlib
+import inspect
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -9,9 +12,9 @@ import numpy as np
 import tensorflow as tf
 
 from resilient.keras.distribute import compiled, internals, logs, patches, shares
-from resilient.keras.distribute.probe import CannotTell, Probe, Verdict
+from resilient.keras.distribute.probe import CannotTell, Probe, Verdict, divides_a_sum
 from resilient.log import log
-from resilient.runtime import alike, private
+from resilient.runtime import alike, feed, private
 from resilient.runtime.walk import walk
 from resilient.store.arrays import pack, unpack
 
@@ -19,6 +22,7 @@ _REMEDY = (
     "The replicas' gradients are averaged by their rows, which is right for a loss that is a mean "
     "of each row's own loss. Write it as such, with tf.reduce_mean or a Keras loss object."
 )
+_COUNT = re.compile(r"(?i)(?!num_replicas_in_sync$).*(replicas|workers|world_size).*")
 
 
 def local_parts(strategy: Any, batch: Any) -> tuple[Any, ...]:
@@ -41,8 +45,8 @@ def from_parts(strategy: Any, parts: Sequence[Any]) -> Any:
 def gather(strategy: Any, numbers: Any) -> list[np.ndarray]:
     """Each replica's list of whole numbers, worker 0's first."""
     mine = tf.constant([len(numbers), *numbers], tf.int64)
-    rest = strategy.gather(strategy.experimental_distribute_values_from_function(lambda _: mine), 0)
-    rest, lists = rest.numpy(), []
+    with feed.unwatched():
+        rest, lists = strategy.gather(from_parts(strategy, [mine]), 0).numpy(), []
     while len(rest):
         lists.append(rest[1 : 1 + rest[0]])
         rest = rest[1 + rest[0] :]
@@ -118,8 +122,12 @@ class _Together:
         self._trace_anew(parts)
         if self._doubtful or self._is_custom:
             self._plan = self._probe(parts[0])
-            if self._plan.whole or self._plan.adds_up:
+            if self._plan != shares.Plan():
                 self._trace_anew(parts)
+
+    @property
+    def _what(self) -> str:
+        return f"{type(self._model).__name__}.{self._name}"
 
     @property
     def _is_custom(self) -> bool:
@@ -159,34 +167,69 @@ class _Together:
         return logs.combine(self._model, found, terms)
 
     def _probe(self, batch: Any) -> shares.Plan:
-        """All workers follow worker 0's verdict, since the plan decides on their collectives."""
-        probe: Probe | None = None
-        verdict: dict[str, Any] | str
-        try:
+        """All workers follow worker 0's findings, since the plan decides on their collectives."""
+
+        def make(counts: Iterable[shares.Site] = ()) -> Probe:
+            spec = tf.nest.map_structure(_any_rows, batch)
             with patches.wrapped(_in_a_step()):
-                probe = Probe(self._strategy, self._step, tf.nest.map_structure(_any_rows, batch))
-            verdict = vars(probe.judge(batch))
+                return Probe(self._strategy, self._step, spec, frozenset(counts))
+
+        def agreed(find: Callable[[], Any]) -> Any:
+            try:
+                with _as_cannot_tell():
+                    found = find()
+            except CannotTell as why:
+                found = str(why)
+            if isinstance(found := _share(self._strategy, found)[0], str):
+                raise CannotTell(found)
+            return found
+
+        try:
+            with _as_cannot_tell():
+                probe = make()
+                others = [make([site]) for site in probe.asked]
+            if others:
+                told = agreed(lambda: [divides_a_sum(probe, each, batch) for each in others])
+                probe = make(itertools.compress(probe.asked, told)) if any(told) else probe
+            verdict = Verdict(**agreed(lambda: vars(probe.judge(batch))))
         except CannotTell as why:
-            verdict = str(why)
-        except Exception as error:  # If the step itself is at fault, running it will show that.
-            verdict = f"it can't be tried on a few rows ({type(error).__name__}: {error!s:.200})"
-        verdict = _share(self._strategy, verdict)[0]
-        what = f"{type(self._model).__name__}.{self._name}"
-        if isinstance(verdict, str):
-            if self._is_custom and self._name == "train_step":
-                log.warning(
-                    "Can't tell whether %s gives one worker's gradients, because %s. %s",
-                    *(what, verdict, _REMEDY),
-                )
+            self._cannot_tell(str(why))
             return shares.Plan()
-        if verdict["error"]:
+        plan = probe.plan(verdict)
+        if verdict.error:
             log.warning(
                 "THE WORKERS WON'T TRAIN AS ONE WOULD: tried on a few rows, the gradients of %s "
-                "were %.2g%% off, as happens when a row's loss depends on other rows. %s",
-                *(what, 100 * verdict["error"], _REMEDY),
+                "were %.3g%% off. A row's loss may depend on other rows, or a sum over rows be "
+                "hidden in an op such as tf.nn.l2_loss. %s",
+                *(self._what, 100 * verdict.error, _REMEDY),
             )
-        assert probe
-        return probe.plan(Verdict(**verdict))
+        elif not (plan.whole or plan.adds_up) and (name := _count_in(self._step)):
+            self._cannot_tell(f"it uses {name}, and a mean must not be divided by that")
+        return plan
+
+    def _cannot_tell(self, why: str) -> None:
+        if self._is_custom and self._name == "train_step":
+            log.warning(
+                "Can't tell whether %s gives one worker's gradients, because %s. %s",
+                *(self._what, why, _REMEDY),
+            )
+
+
+@contextlib.contextmanager
+def _as_cannot_tell() -> Iterator[None]:
+    try:
+        yield
+    except CannotTell:
+        raise
+    except Exception as error:  # If the step itself is at fault, running it will show that.
+        why = f"it can't be tried on a few rows ({type(error).__name__}: {error!s:.200})"
+        raise CannotTell(why) from None
+
+
+def _count_in(step: Any) -> str | None:
+    """A name for the number of replicas that was read before the step, where we can't answer."""
+    code = getattr(inspect.unwrap(step), "__code__", None)
+    return next(filter(_COUNT.fullmatch, code.co_names + code.co_freevars), None) if code else None
 
 
 def _in_a_step() -> list[patches.Patch]:
@@ -196,6 +239,8 @@ def _in_a_step() -> list[patches.Patch]:
         (*part("moments"), shares.moments),
         (keras.metrics.Mean, "update_state", shares.update_mean),
         (keras.metrics.Sum, "update_state", shares.update_sum),
+        (private.Function, "__call__", shares.call_function),
+        (tf.GradientTape, "gradient", shares.gradient),
         (*private.SUM_OP, shares.reduce_sum),
         (*private.MEAN_OP, shares.reduce_mean),
         (tf.distribute.MultiWorkerMirroredStrategy, "num_replicas_in_sync", shares.count_replicas),
