@@ -34,10 +34,11 @@ def is_split_by_rows(dataset: tf.data.Dataset) -> bool:
     )
 
 
-def split_by_rows(dataset: Any) -> Any:
+def split_by_rows(dataset: Any, *, always: bool = False) -> Any:
     """Left to itself a strategy shares out files, which changes the batches and `take`'s rows."""
     policies = tf.data.experimental.AutoShardPolicy
-    if dataset.options().experimental_distribute.auto_shard_policy != policies.AUTO:
+    chosen = dataset.options().experimental_distribute.auto_shard_policy != policies.AUTO
+    if chosen and not always:
         return dataset
     options = tf.data.Options()
     options.experimental_distribute.auto_shard_policy = policies.DATA

@@ -9,7 +9,7 @@ from resilient import hooks, inexact
 from resilient.inexact import Reason
 from resilient.log import listing
 from resilient.runtime import feed, ops, private
-from resilient.runtime.loose import Loose
+from resilient.runtime.loose import Loose, report_unsaved_input
 from resilient.runtime.walk import Contents
 
 _DRAWS = re.compile(r"(MultiDevice)?IteratorGetNext")
@@ -59,12 +59,7 @@ class FirstStep:
                 f"a tf.random.Generator in state.{listing([f'also at {n}' for n in lines[1:]])}",
             )
         if self._script and (inputs := sorted(set(self._unsaved_input(found)))):
-            inexact.report(
-                Reason.UNSAVED_INPUT,
-                "THIS RUN IS NOT EXACT: it draws from an input that is not in state, and so starts "
-                f"again from its first batch after every restart: {', '.join(inputs)}. Use an "
-                "input from resilient.data, and add it to state.",
-            )
+            report_unsaved_input(inputs)
         if self._loose and not wait:
             self._loose.judge(saved, streams=any(each.position for each in found.objects.values()))
         self._ops, self._waited = [], True
@@ -104,21 +99,23 @@ class FirstStep:
 
     def _unsaved_input(self, found: Contents) -> Iterator[str]:
         saved = [stateful.owner for stateful in found.objects.values()]
-        for each, drawn in self._draws.items():
-            if each._drawn > drawn and not any(each is owner for owner in saved):
-                yield "an input from resilient.data"
+        ours = self._drawn_from()
+        if any(all(each is not owner for owner in saved) for each in ours):
+            yield "an input from resilient.data"
+        draws = [op for op in self._ops if _DRAWS.match(op.type)]
+        handles = {*map(id, private.iterator_handles(saved))}
         # An iterator that the step has made serves that step alone, as for an evaluation.
-        excused = {*map(id, self._new_iterators), *map(id, private.iterator_handles(saved))}
-        for op in () if self._placed else self._ops:
-            known = op.first_input is not None
-            if _DRAWS.match(op.type) and known and id(op.first_input) not in excused:
+        excused = {*map(id, self._new_iterators), *handles}
+        for op in () if self._placed else draws:
+            if op.first_input is not None and id(op.first_input) not in excused:
                 yield f"the iterator at {ops.users_line(op.stack)}"
         # With no other input, a step that makes its own iterator is an epoch of training.
-        draws = [op.first_input for op in self._ops if _DRAWS.match(op.type)]
-        handles = {*map(id, private.iterator_handles(saved))}
-        other = any(each._drawn > drawn for each, drawn in self._draws.items())
-        if self._loose and draws and not (other or handles.intersection(map(id, draws))):
+        other = ours or any(id(op.first_input) in handles for op in draws)
+        if self._loose and draws and not other:
             yield from (f"the order of {name}" for name in self._loose.reshuffling)
+
+    def _drawn_from(self) -> list[feed.Input]:
+        return [each for each, before in self._draws.items() if each._drawn > before]
 
     def _note_rows(self, tensors: Any) -> None:
         if self._rows is not None:
@@ -127,8 +124,7 @@ class FirstStep:
     def _tell_drill(self) -> None:
         """What it needs to judge whether one worker would take the same step."""
         if self._rows is not None:
-            for each, drawn in self._draws.items():
-                self._note_rows(each._traced_batch if each._drawn > drawn else ())
+            self._note_rows([each._traced_batch for each in self._drawn_from()])
             hooks.observer.recorded(
                 {
                     "event": "first_step",

@@ -51,12 +51,16 @@ class Loose:
                 "np.random.Generator in state.",
             )
         if iterators := sorted(moved.keys() - generators.keys()):
-            inexact.report(
-                Reason.UNSAVED_INPUT,
-                "THIS RUN IS NOT EXACT: it draws from an input that is not in state, and so starts "
-                f"again from its first batch after every restart: {', '.join(iterators)}. Use an "
-                "input from resilient.data, and add it to state.",
-            )
+            report_unsaved_input(iterators)
+
+
+def report_unsaved_input(names: list[str]) -> None:
+    inexact.report(
+        Reason.UNSAVED_INPUT,
+        "THIS RUN IS NOT EXACT: it draws from an input that is not in state, and so starts again "
+        f"from its first batch after every restart: {', '.join(names)}. Use an input from "
+        "resilient.data, and add it to state.",
+    )
 
 
 def _bits(item: Any) -> Any:

@@ -8,7 +8,7 @@ import tensorflow as tf
 from resilient.errors import ConfigError
 from resilient.keras.distribute import internals, steps
 from resilient.log import warn_once
-from resilient.runtime import private
+from resilient.runtime import datasets, private
 from resilient.runtime.walk import walk
 
 
@@ -96,11 +96,7 @@ def refuses_jit(original: Any, model: Any) -> bool:
 
 def predict(original: Any, model: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
     if isinstance(x, tf.data.Dataset):  # Split by files, the rows would come back interleaved.
-        options = tf.data.Options()
-        options.experimental_distribute.auto_shard_policy = (
-            tf.data.experimental.AutoShardPolicy.DATA
-        )
-        x = x.with_options(options)
+        x = datasets.split_by_rows(x, always=True)
     return original(model, x, *args, **kwargs)
 
 

@@ -163,7 +163,6 @@ class Probe:
         counts: frozenset[Site] = frozenset(),
     ) -> None:
         """`counts` is as in a `Plan`."""
-        self._counts = counts
         self._trial = _Trial()
         self._rounding = _ROUNDING
         probed: list[_ProbedStep] = []
@@ -224,7 +223,7 @@ class Probe:
             {site: adds for site, adds in outcomes if adds != (site in self._step.assumed_to_add)},
             verdict.is_linear,
             frozenset(self._step.early),
-            self._counts,
+            self._step.plan.counts,
         )
 
     def gradients(self, batch: Any, copies: int) -> np.ndarray:

@@ -3,7 +3,7 @@
 A step of `fit` or `evaluate` runs as if its replica were the only one, so its loss stands for the
 whole batch's. Gradients and logs are then averaged, weighted by each replica's share of the rows.
 That is right for means. For sums over rows, and whatever else it gets wrong, `probe.py` makes a
-`Plan`. Each function that takes `original` wraps one of Keras's or TensorFlow's.
+`Plan`. The step's code reaches a `Step` through `wrappers.py`.
 """
 
 import contextlib
@@ -12,23 +12,15 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from resilient.errors import ConfigError
-from resilient.keras.distribute import graphs
-from resilient.runtime import ops, private
+from resilient.runtime import ops
 
 Site = Hashable  # a place in the step's code, which is the same each time that the step is traced
-
-# Reductions below these are no part of a loss, or are dealt with in another way.
-_NO_LOSS = frozenset(["_gradient_function", "reduce_weighted_values", "_moments", "apply"])
-_TALKS_TO_REPLICAS = frozenset(
-    ["all_reduce", "all_gather", "merge_call", "replica_id_in_sync_group"]
-)
 
 _current = threading.local()  # Each replica has a thread.
 
@@ -58,7 +50,7 @@ class Step:
             logs = function(batch)
         finally:
             _current.step = outer
-        leaves = [_plain(leaf) for leaf in tf.nest.flatten(logs)]
+        leaves = [as_tensor(leaf) for leaf in tf.nest.flatten(logs)]
         numbers = [self.number(n, v) if is_number(v) else v for n, v in enumerate(leaves)]
         return tf.nest.pack_sequence_as(logs, numbers)
 
@@ -73,10 +65,12 @@ class Step:
 
     def part(self, value: Any, mean_of: Any) -> Any:
         """This replica's term in the same reduction of the global batch."""
-        if mean_of is None:
-            return value
-        count = tf.cast(tf.size(mean_of), tf.float64)
-        return weighted(value, tf.math.divide_no_nan(count, self.total(count)))
+        return value if mean_of is None else self.part_of_mean(value, tf.size(mean_of))
+
+    def part_of_mean(self, mean: Any, count: Any) -> Any:
+        """The same for a mean of `count` values."""
+        count = tf.stop_gradient(tf.cast(count, tf.float64))
+        return weighted(mean, tf.math.divide_no_nan(count, self.total(count)))
 
     def count(self, site: Site, replicas: int) -> int:
         """What the script's own code is told of the number of replicas."""
@@ -217,11 +211,11 @@ def is_number(value: Any) -> bool:
     return isinstance(value, tf.Tensor) and value.shape.rank == 0 and value.dtype != tf.string
 
 
-def _plain(value: Any) -> Any:
-    return tf.convert_to_tensor(value) if _is_variable(value) else value
+def as_tensor(value: Any) -> Any:
+    return tf.convert_to_tensor(value) if is_variable(value) else value
 
 
-def _is_variable(value: Any) -> bool:
+def is_variable(value: Any) -> bool:
     return tf.is_tensor(value) and hasattr(value, "assign")
 
 
@@ -237,138 +231,3 @@ def _with_gradient(value: Any, factor: Any) -> Any:
     """`value`, with its gradient multiplied by `factor`."""
     constant = tf.stop_gradient(value)
     return constant + weighted(value - constant, factor)
-
-
-def count_replicas(original: Any, strategy: Any) -> int:
-    """A step that divides by their number, as Keras and `tf.nn` do, must find that it is alone."""
-    if step := current():
-        frames = (f for f in callers() if not ops.is_ours(f.f_code.co_filename))
-        asker = next(f.f_code for f in frames if f.f_code.co_name != "num_replicas_in_sync")
-        if not (
-            "/tensorflow/python/distribute/" in asker.co_filename
-            or _TALKS_TO_REPLICAS.intersection(asker.co_names)
-        ):
-            if _is_library(asker):
-                return 1
-            return step.count(step.site(callers()), original(strategy))
-    return original(strategy)
-
-
-def _is_library(code: CodeType) -> bool:
-    return "/keras/src/" in code.co_filename or "/tensorflow/" in code.co_filename
-
-
-def call_function(original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A `tf.function` of the script's becomes part of the step, so that its sums can be seen."""
-    library = str(function.__module__).partition(".")[0] in ("tensorflow", "keras", "resilient")
-    if current() and not library and private.is_plain(function):
-        return private.undecorated(function)(*args, **kwargs)
-    return original(function, *args, **kwargs)
-
-
-def gradient(original: Any, tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
-    found = original(tape, target, sources, *args, **kwargs)
-    step = current()
-    if step is None or not all(map(_is_variable, tf.nest.flatten(sources))):
-        return found
-    if step.is_nested() or private.is_taping():
-        return found
-    return tf.nest.pack_sequence_as(found, step.taped(step.site(callers()), tf.nest.flatten(found)))
-
-
-def reduce_sum(original: Any, input: Any, axis: Any, *args: Any, **kwargs: Any) -> Any:
-    value = original(input, axis, *args, **kwargs)
-    if (step := current()) and (site := _over_rows(step, input, axis)):
-        return step.reduction(site, value)
-    return value
-
-
-def reduce_mean(original: Any, input: Any, axis: Any, *args: Any, **kwargs: Any) -> Any:
-    value = original(input, axis, *args, **kwargs)
-    if (step := current()) and value.dtype.is_floating and (site := _over_rows(step, input, axis)):
-        return step.reduction(site, value, input)
-    return value
-
-
-def _over_rows(step: Step, values: Any, axis: Any) -> Site | None:
-    """The site of a reduction that may be over the batch's rows, and part of a loss."""
-    frames = callers()
-    in_function = False  # of the script's. Keras may call one as a metric, for the whole batch.
-    for code in (frame.f_code for frame in frames):
-        library = _is_library(code)
-        if code.co_name.endswith("update_state") and not (library and in_function):
-            return None
-        if library and code.co_name in _NO_LOSS:
-            return None
-        in_function |= not (library or ops.is_ours(code.co_filename))
-    if step.is_nested() or not isinstance(values, tf.Tensor) or values.dtype.is_complex:
-        return None
-    site, rank, axes = step.site(frames), values.shape.rank, tf.get_static_value(axis)
-    if rank is None or tf.executing_eagerly():
-        return site
-    first_axis = axes is None or any(each in (0, -rank) for each in np.ravel(axes))
-    return site if rank and values.shape[0] is None and first_axis else None
-
-
-def reduce_loss(
-    original: Any,
-    values: Any,
-    sample_weight: Any = None,
-    mask: Any = None,
-    reduction: str | None = "sum_over_batch_size",
-    dtype: Any = None,
-) -> Any:
-    loss = original(values, sample_weight, mask, reduction, dtype)
-    step = current()
-    if step is None or reduction in (None, "none") or tf.convert_to_tensor(values).shape.rank == 0:
-        return loss
-    with outside_the_step():
-        loss = tf.reduce_sum(loss)  # Run eagerly, Keras leaves an empty batch's losses unreduced.
-        if reduction == "sum":
-            return step.summand(loss)
-        # These means are not over rows, so the share of the rows is the wrong weight for them.
-        counted = None if mask is None else tf.cast(mask, loss.dtype)
-        if reduction == "mean_with_sample_weight" and sample_weight is not None:
-            weights = tf.cast(sample_weight, loss.dtype)
-            counted = (
-                weights if counted is None else original(counted, weights, None, "none", dtype)
-            )
-        if counted is None and not step.is_nested():
-            values = tf.convert_to_tensor(values)
-            if tf.executing_eagerly() or graphs.is_selection(values):
-                counted = tf.size(values)
-        if counted is None:
-            return loss
-        count = tf.stop_gradient(tf.cast(tf.reduce_sum(counted), tf.float64))
-        return step.summand(weighted(loss, tf.math.divide_no_nan(count, step.total(count))))
-
-
-def update_mean(original: Any, metric: Any, values: Any, sample_weight: Any = None) -> Any:
-    """A scalar stands for the whole batch, so all replicas together count as one update."""
-    if (step := current()) and (number := _scalar(values, metric)) is not None:
-        number = step.number(step.site(callers()), number)
-        values = tf.where(step.share > 0, number, tf.zeros_like(number))
-        if sample_weight is None:
-            sample_weight = tf.cast(step.share, metric.dtype)
-    return original(metric, values, sample_weight)
-
-
-def update_sum(original: Any, metric: Any, values: Any, sample_weight: Any = None) -> Any:
-    if (step := current()) and (number := _scalar(values, metric)) is not None:
-        step.doubtful = True
-        values = weighted(step.number(step.site(callers()), number, adds_up=True), step.share)
-    return original(metric, values, sample_weight)
-
-
-def _scalar(values: Any, metric: Any) -> Any:
-    plain = _plain(values)
-    if isinstance(plain, int | float) or is_number(plain):
-        return tf.cast(plain, metric.dtype)
-    return None
-
-
-def moments(original: Any, layer: Any, inputs: Any, mask: Any) -> Any:
-    step = current()
-    if step is None:
-        return original(layer, inputs, mask)
-    return step.moments(layer, lambda each: original(layer, each, mask), inputs)

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from resilient.keras.distribute import compiled, internals, logs, patches, shares
+from resilient.keras.distribute import compiled, logs, shares, wrappers
 from resilient.keras.distribute.probe import CannotTell, Probe, Verdict, divides_a_sum
 from resilient.log import log
 from resilient.runtime import alike, feed, private
@@ -162,7 +162,7 @@ class _Together:
             return found, logs.terms(self._model, found, step.share)
 
         batch = from_parts(self._strategy, parts)
-        with patches.wrapped(_in_a_step()):
+        with wrappers.installed():
             found, terms = self._strategy.run(replica, (batch,))
         return logs.combine(self._model, found, terms)
 
@@ -171,7 +171,7 @@ class _Together:
 
         def make(counts: Iterable[shares.Site] = ()) -> Probe:
             spec = tf.nest.map_structure(_any_rows, batch)
-            with patches.wrapped(_in_a_step()):
+            with wrappers.installed():
                 return Probe(self._strategy, self._step, spec, frozenset(counts))
 
         def agreed(find: Callable[[], Any]) -> Any:
@@ -230,21 +230,6 @@ def _count_in(step: Any) -> str | None:
     """A name for the number of replicas that was read before the step, where we can't answer."""
     code = getattr(inspect.unwrap(step), "__code__", None)
     return next(filter(_COUNT.fullmatch, code.co_names + code.co_freevars), None) if code else None
-
-
-def _in_a_step() -> list[patches.Patch]:
-    part = internals.locate
-    return [
-        (*part("reduce_loss"), shares.reduce_loss),
-        (*part("moments"), shares.moments),
-        (keras.metrics.Mean, "update_state", shares.update_mean),
-        (keras.metrics.Sum, "update_state", shares.update_sum),
-        (private.Function, "__call__", shares.call_function),
-        (tf.GradientTape, "gradient", shares.gradient),
-        (*private.SUM_OP, shares.reduce_sum),
-        (*private.MEAN_OP, shares.reduce_mean),
-        (tf.distribute.MultiWorkerMirroredStrategy, "num_replicas_in_sync", shares.count_replicas),
-    ]
 
 
 def _any_rows(column: Any) -> Any:
