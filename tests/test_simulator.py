@@ -19,7 +19,7 @@ from resilient.protocol.countdown import Countdown
 from resilient.protocol.rescue import Rescue
 from resilient.protocol.states import TABLE, WORKING
 from resilient.protocol.worker import Worker
-from resilient.store import run
+from resilient.store import keeping, run
 from resilient.store.saving import Saver
 from resilient.store.write import Draft
 
@@ -101,7 +101,7 @@ FAULTS = {
     ),
     "a prune removes the last checkpoint": (
         ("plain", "crash", "no usable checkpoint remains"),
-        (run, "prune", "and kept < keep:", "and kept < keep - 1:"),
+        (keeping, "reasons", "or index < keep:", "or index < keep - 1:"),
         (run, "prune", "elif kept and", "elif"),
     ),
 }

@@ -13,7 +13,8 @@ from net import build_model
 import resilient
 
 DIRECTORY = flags.DEFINE_string("directory", "runs/mnist", "A folder, or an s3:// or gs:// URL.")
-STEPS = flags.DEFINE_integer("steps", 600, "The steps to train for.", lower_bound=1)
+EPOCHS = flags.DEFINE_integer("epochs", 10, "The epochs to train for.", lower_bound=1)
+STEPS = flags.DEFINE_integer("steps", None, "Train this many steps, with no epochs.", lower_bound=1)
 GRACE = flags.DEFINE_float("grace_period", 0, "Seconds from SIGTERM until the process is killed.")
 BATCH_SIZE = 64
 
@@ -40,13 +41,21 @@ def main(_: list[str]) -> None:
     def train_step(batch: tuple[tf.Tensor, tf.Tensor]) -> None:
         strategy.run(replica_step, batch)
 
+    def accuracy() -> float:
+        return float((model(test_images).numpy().argmax(axis=1) == test_labels).mean())
+
     state = {"model": model, "optimizer": optimizer, "data": data}
     with resilient.Loop(DIRECTORY.value, state, grace_period=GRACE.value) as loop:
-        for _step in loop.steps(STEPS.value):
-            train_step(next(data))
+        if STEPS.value:
+            for _step in loop.steps(STEPS.value):
+                train_step(next(data))
+        else:
+            for _epoch in loop.epochs(EPOCHS.value):
+                for batch in loop.batches(data):
+                    train_step(batch)
+                loop.save(metrics={"accuracy": accuracy()})
 
-    guesses = model(test_images).numpy().argmax(axis=1)
-    print(f"test accuracy: {(guesses == test_labels).mean():.2%}")
+    print(f"test accuracy: {accuracy():.2%}")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from resilient.cluster import Cluster
     from resilient.following import follow
     from resilient.loop import Loop
+    from resilient.reading import restore
     from resilient.startup import init
     from resilient.store.read import load
 
@@ -28,6 +29,7 @@ __all__ = [
     "init",
     "keras",
     "load",
+    "restore",
     "testing",
 ]
 
@@ -37,6 +39,7 @@ _HOMES = {
     "follow": "following",
     "init": "startup",
     "load": "store.read",
+    "restore": "reading",
 }
 
 

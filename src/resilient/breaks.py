@@ -11,7 +11,9 @@ import sys
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from types import CodeType, FrameType, TracebackType
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+_Item = TypeVar("_Item")
 
 
 class Spot(NamedTuple):
@@ -46,33 +48,36 @@ class Spot(NamedTuple):
         return swallows and self.handler() is not None
 
 
-class Steps(Iterator[int]):
+class Steps(Iterator[_Item]):
     """What the script gets. A `for` doesn't hold it, so it lives on only if the script keeps it."""
 
-    def __init__(self, steps: Generator[int, None, None], watch: "Watch") -> None:
+    def __init__(self, steps: Generator[_Item, None, None], watch: "Watch") -> None:
         self._steps, self._watch, self.close = steps, watch, steps.close
         watch.kept = weakref.ref(self)
 
-    def __next__(self) -> int:
+    def __next__(self) -> _Item:
         self._watch.broke, self._watch.drawers = False, []
         return next(self._steps)
 
-    def __iter__(self) -> Iterator[int]:
-        return self._watch.follow(self._steps)
+    def __iter__(self) -> Iterator[_Item]:
+        iterator = self._watch.follow(self._steps)
+        self._watch.iterator = weakref.ref(iterator)
+        return iterator
 
 
 class Watch:
-    """Watches how the script leaves one call of `Loop.steps`."""
+    """Watches how the script leaves one call of `Loop.steps`, `epochs` or `batches`."""
 
-    kept: Callable[[], Steps | None]
+    kept: Callable[[], Steps[Any] | None]
 
     def __init__(self, block: Spot, on_break: Callable[[], None]) -> None:
         """`block` is the loop's `with` statement."""
         self.broke = False  # whether the `for` was seen to be left on purpose
         self.drawers: list[Spot] = []  # who drew the last step, from the inside out to `block`
+        self.iterator: Callable[[], object] = object  # gives what a `for` or a wrapper holds
         self._block, self._on_break = block, on_break
 
-    def follow(self, steps: Iterator[int]) -> Iterator[int]:
+    def follow(self, steps: Iterator[_Item]) -> Iterator[_Item]:
         """Unless the script keeps it in a wrapper, this is closed just as the `for` is left."""
         for step in steps:
             self.broke = False

@@ -1,25 +1,21 @@
 """`follow()`: an evaluator's view of a run. It only reads, and takes no part in agreement."""
 
 import os
-import re
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from resilient.engine.options import is_number
 from resilient.errors import CheckpointError, ConfigError
+from resilient.reading import read_part
 from resilient.runtime.state import LiveState
-from resilient.runtime.walk import walk
 from resilient.store import journal, story
 from resilient.store import run as run_directory
-from resilient.store.arrays import Snapshot
 from resilient.store.objects import Objects
-from resilient.store.read import fetch, newest
+from resilient.store.read import newest
 from resilient.store.run import Checkpoint
 
 _FIRST_POLL, _SLOWEST_POLL = 0.5, 5.0  # A bucket charges for every look.
-# What Keras adds to a model in `compile` and its first step. An evaluator's may not have it yet.
-_OF_TRAINING = re.compile(r"/(optimizer|compile_metrics|compile_loss|loss_tracker)/")
 
 
 def follow(
@@ -50,8 +46,16 @@ def _follow(
     try:
         while True:
             finished = _has_finished(directory)  # asked first, or the last save could be missed
-            newer = [c for c in run_directory.checkpoints(directory) if not last or c > last]
-            if found := newest(newer, lambda each: (each, _read(each, entries)), damaged):
+            listed = run_directory.checkpoints(directory)
+            if (
+                last
+                and listed
+                and listed[0] < last
+                and last in run_directory.rolled_back(directory)
+            ):
+                last = None
+            newer = [c for c in listed if not last or c > last]
+            if found := newest(newer, lambda each: (each, read_part(each, entries)), damaged):
                 last = found[0]
                 state.restore(found[1], {})
                 del found
@@ -73,19 +77,4 @@ def _follow(
 
 def _has_finished(directory: Objects) -> bool:
     attempts = story.attempts(journal.read(directory, 2 * journal.PAGE_BYTES))
-    return bool(attempts) and attempts[-1].reason == "finished"
-
-
-def _read(checkpoint: Checkpoint, entries: Mapping[str, Any]) -> Snapshot:
-    manifest = checkpoint.manifest()
-    found = walk(entries)
-    below = tuple(key + mark for key in entries for mark in "/@")
-    optimizers = tuple(f"{name}/" for name in found.optimizers)  # A restore builds these.
-
-    def wanted(name: str) -> bool:
-        if name in entries or name in found.variables or name.startswith(optimizers):
-            return True
-        return name.startswith(below) and not _OF_TRAINING.search(name)
-
-    chosen = [entry for entry in manifest.entries_of(0) if wanted(entry.name)]
-    return Snapshot(manifest.step, fetch(checkpoint, chosen), manifest.notes)
+    return story.state(directory, attempts) in ("finished", "not finite")

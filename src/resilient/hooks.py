@@ -20,6 +20,10 @@ PHASES = (
 )
 
 
+# The commands `rollback` and `copy` reach a phase of their own name before each checkpoint's mark
+# or commit.
+
+
 class Observer:
     """Does nothing. A launcher puts a subclass in `observer` before the script starts."""
 

@@ -1,21 +1,21 @@
 """`Loop`: the adapter for custom training loops."""
 
-import contextlib
 import os
 import sys
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Literal, Self
 
-from resilient import hooks
 from resilient.breaks import Spot, Steps, Watch
+from resilient.calls import BareSteps, Calls
 from resilient.engine.checkpointer import RunCheckpointer
 from resilient.engine.engine import Engine
+from resilient.engine.labelling import checked
 from resilient.engine.options import Options, is_count
+from resilient.epochs.epoch import Epochs
 from resilient.errors import RESTART_CODE, CheckpointError, ConfigError
 from resilient.log import log
 from resilient.notices.sources import Choice
-from resilient.protocol.events import Reason
 from resilient.store.run import resolve
 
 
@@ -23,7 +23,7 @@ class Loop:
     """A training loop that survives interruptions. Use it in a `with` block, on every worker.
 
     Entering restores the newest checkpoint. After a notice all workers save the same step, and
-    `steps` raises `Preempted`, a `SystemExit` with the restart code.
+    the loop raises `Preempted`, a `SystemExit` with the restart code.
 
     Args:
         directory: The run directory: an `s3://` or `gs://` URL, or a folder that all workers share.
@@ -33,7 +33,11 @@ class Loop:
         save_every_steps: Also saves whenever the step count is a multiple of this.
         save_every_seconds: The time between saves. By default it follows from their cost and the
             run's history of failures.
-        keep: How many checkpoints to keep.
+        keep: How many of the newest checkpoints to keep, or None for all. The newest one whose
+            weights are finite is kept in any case.
+        keep_every_steps: Also saves each multiple of this many steps, and keeps it for good.
+        keep_best: Also keeps the checkpoint with the best value of a metric that `save` was given,
+            as in `("loss", "min")` or `("accuracy", "max")`.
         exit_code: The code that asks for a restart.
         stall_timeout: The seconds after which a step counts as hung, or None for no limit. No
             call of the storage is waited for longer either.
@@ -57,7 +61,9 @@ class Loop:
         grace_period: float = 0.0,
         save_every_steps: int | None = None,
         save_every_seconds: float | None = None,
-        keep: int = 3,
+        keep: int | None = 3,
+        keep_every_steps: int | None = None,
+        keep_best: tuple[str, Literal["min", "max"]] | None = None,
         exit_code: int = RESTART_CODE,
         stall_timeout: float | None = 1800.0,
         rescue: bool | Literal["every_step"] = True,
@@ -70,6 +76,8 @@ class Loop:
             save_every_steps=save_every_steps,
             save_every_seconds=save_every_seconds,
             keep=keep,
+            keep_every_steps=keep_every_steps,
+            keep_best=keep_best,
             exit_code=exit_code,
             stall_timeout=stall_timeout,
             rescue=rescue,
@@ -82,14 +90,8 @@ class Loop:
         self._engine: Engine | None = None
         self._checkpointer: RunCheckpointer
         self._open = False
-        self._step = 0
-        # These hold [limit, steps done] of calls of `steps`:
-        self._pass: list[int] | None = None  # the one whose body is running, if it were left now
-        self._left: list[list[int]] = []  # those that `break` left
-        self._to_skip: list[list[int]] = []  # those that it left in earlier attempts
-        self._watch: Watch  # of the newest call
-        self._at_boundary = False  # whether the engine has seen this step's boundary
-        self._replayed = False
+        self._saved: dict[str, Any] = {"left": []}  # the position in the restored checkpoint
+        self._calls: Calls | None = None
 
     def __enter__(self) -> Self:
         if self._engine:
@@ -99,7 +101,6 @@ class Loop:
         )
         self._engine = self._checkpointer.engine
         self._checkpointer.open(sys._getframe(1))
-        self._step = self._checkpointer.step
         self._open, self._block = True, Spot.of(sys._getframe(1))
         return self
 
@@ -108,11 +109,13 @@ class Loop:
     ) -> None:
         engine = self._running()
         self._open = False
-        # `sys.exit` after a `break` is as good an end as any.
-        exits = isinstance(error, SystemExit) and not error.code
-        if error is None or (exits and self._pass and self._watch.broke):
-            error = None
-            self._end_pass(engine)
+        if self._calls:
+            self._calls.unit.close()
+            # `sys.exit` after a `break` is as good an end as any.
+            exits = isinstance(error, SystemExit) and not error.code
+            if error is None or (exits and self._calls.broke):
+                error = None
+                self._calls.end_round()
         engine.close(error)
 
     @property
@@ -120,7 +123,11 @@ class Loop:
         """The number of steps done, which is the number of the step under way."""
         if self._open and self._checkpointer.first_step:
             self._checkpointer.first_step.knows_step = True
-        return self._step
+        if not self._calls:
+            return self._checkpointer.step if self._engine else 0
+        if isinstance(self._calls.unit, Epochs):
+            self._calls.unit.step_is_read()
+        return self._calls.unit.step
 
     def steps(self, limit: int) -> Iterator[int]:
         """Yields the step numbers still to do, up to `limit - 1`, and saves after the last.
@@ -128,91 +135,73 @@ class Loop:
         It may be called again with a larger limit. Leaving it by `break`, which all workers must
         do together, counts the step as done and the call as finished. An exception does neither.
         """
+        return self._count(BareSteps, limit)
+
+    def epochs(self, limit: int) -> Iterator[int]:
+        """Yields the epoch numbers still to do, up to `limit - 1`. It is to epochs what `steps` is
+        to steps, and each epoch goes over `batches` once.
+
+        After a restart in the middle of an epoch, the code before `batches` runs again, and what
+        it does to the state is undone. The code after `batches` is not repeated once it has ended.
+        """
+        return self._count(Epochs, limit)
+
+    def batches(self, data: Any) -> Iterator[Any]:
+        """Yields the batches of this epoch that are still to do. Each batch is a step.
+
+        Args:
+            data: An input from `resilient.data`, or a plain or distributed `tf.data` dataset.
+        """
+        self._running()
+        epochs = self._calls and self._calls.unit
+        if not isinstance(epochs, Epochs):
+            raise ConfigError("Call batches() inside `for epoch in loop.epochs(n):`.")
+        watch = Watch(self._block, lambda: epochs.leave_batches(watch) if self._open else None)
+        return Steps(epochs.batches(data, watch), watch)
+
+    def save(self, metrics: Mapping[str, Any] | None = None) -> None:
+        """Asks for a save when the step under way has ended, or the epoch after its last batch.
+
+        One worker's call is enough, unless it gives metrics in a loop over `steps`.
+
+        Args:
+            metrics: Numbers by name, to be kept with the checkpoint. `keep_best` goes by them.
+        """
         engine = self._running()
+        if not (numbers := {} if metrics is None else checked(metrics)):
+            engine.request_save()
+        elif self._calls.in_round if self._calls else self._checkpointer.restored is None:
+            self._checkpointer.labelling.give(numbers)
+        elif not (self._calls and self._calls.replayed):
+            self._checkpointer.add_metrics(numbers)
+
+    def _count(self, kind: type[BareSteps | Epochs], limit: int) -> Iterator[int]:
+        self._running()
         if not is_count(limit, 0):
-            raise ConfigError(f"steps() takes a whole number, 0 or more, not {limit!r}.")
-        watch = Watch(self._block, lambda: self._on_break(watch))
-        return Steps(self._steps(engine, int(limit), watch), watch)
-
-    def save(self) -> None:
-        """Asks for a save when the step under way has ended. One worker's call is enough."""
-        self._running().request_save()
-
-    def _steps(self, engine: Engine, limit: int, watch: Watch) -> Generator[int, None, None]:
-        self._end_pass(engine)
-        self._watch = watch
-        if engine.closed:
+            raise ConfigError(f"{kind.name}() takes a whole number, 0 or more, not {limit!r}.")
+        if not self._calls:
+            saved = self._saved
+            if self._checkpointer.step and ("epochs" in saved) != (kind is Epochs):
+                saved = {"left": []}
+                if kind is Epochs:
+                    log.warning("The run has had steps but no epochs so far. Epoch 0 begins now.")
+            self._calls = Calls(self._checkpointer, kind(self._checkpointer, saved), saved["left"])
+        calls = self._calls
+        if not isinstance(calls.unit, kind):
             raise ConfigError(
-                "steps() can't go on after a step that was cut short. To skip a step, catch its "
-                "exception inside the loop's body. To end a call early, `break` out of "
-                "`for step in loop.steps(n)`."
+                "A Loop goes either over steps(), or over epochs() and batches(), but not both."
             )
-        end = limit
-        if earlier := next((call for call in self._to_skip if call[0] == limit), None):
-            self._to_skip.remove(earlier)
-            end = earlier[1]
-            log.info("steps(%d) was left early, with %d steps done, so it is finished.", limit, end)
-        if end < self._step:
-            self._replayed = not self._at_boundary
-            return
-        if self._replayed:
-            log.warning(
-                "The code after the calls of steps() that were finished has run again, on the "
-                "state of step %d. Its changes to state are undone; any others are not.",
-                self._step,
-            )
-            self._replayed = False
-            with engine.guard():
-                self._checkpointer.restore()
-        hooks.observer.recorded({"event": "goal", "steps": end})
-        if self._step < end and not self._at_boundary:
-            self._boundary(engine, last=False)
-        while self._step < end:
-            self._checkpointer.begin_step(self._step)
-            self._pass = [limit, self._step + 1]
-            yield self._step
-            self._pass = None
-            self._checkpointer.unpin()
-            self._step += 1
-            self._boundary(engine, last=self._step == end)
-
-    def _boundary(self, engine: Engine, *, last: bool) -> None:
-        self._at_boundary = True
-        engine.boundary(self._step, last=last)
-
-    def _on_break(self, watch: Watch) -> None:
-        """The code after the `for` is no part of the step."""
-        if self._pass and self._open and watch is self._watch:
-            self._running().end_step()
-            with contextlib.suppress(Exception):  # Then the save will fail, and say why.
-                self._checkpointer.pin()
-
-    def _end_pass(self, engine: Engine) -> None:
-        """Deals with a pass of the loop's body that never came back for the next step."""
-        unended, self._pass = self._pass, None
-        if unended and (self._watch.broke or self._watch.nothing_could_catch()):
-            self._left = [*self._left, unended]
-            self._step += 1
-            self._boundary(engine, last=True)
-            self._checkpointer.unpin()
-        elif unended:
-            log.warning(
-                "THE RUN IS NOT FINISHED: step %d was left by an exception, or in a way that can't "
-                "be told from one. The live state may hold half of that step, so it is not saved. "
-                "The next start goes on from the last whole step that was kept. To finish early, "
-                "write `for step in loop.steps(n)` and `break`, with no variable in between.",
-                self._step,
-            )
-            engine.leave(Reason.ABANDONED)
+        watch = Watch(self._block, lambda: calls.on_break(watch) if self._open else None)
+        return Steps(calls.run(int(limit), watch), watch)
 
     def _prepare(self, position: dict[str, Any] | None) -> None:
         if position is not None and not self._open:
             if "left" not in position:
                 raise CheckpointError(f"{self._directory} holds a Keras fit. Use another.")
-            self._left, self._to_skip = position["left"], list(position["left"])
+            self._saved = position
 
     def _position(self) -> dict[str, Any]:
-        return {"left": self._left}
+        return self._calls.position() if self._calls else self._saved
 
     def _running(self) -> Engine:
         if not (self._engine and self._open):

@@ -13,6 +13,8 @@ _COMMANDS = {
     "drill": "Check that a script resumes exactly, by interrupting it",
     "status": "Show a run's attempts and checkpoints",
     "report": "Write an HTML page on a run",
+    "rollback": "Make an older checkpoint the newest, and set the later ones aside",
+    "copy": "Copy a run or one checkpoint to another folder or bucket",
     "doctor": "Show what init() would do here, and check the peers and the run directory",
 }
 
@@ -21,7 +23,7 @@ def main() -> NoReturn:
     name, *arguments = sys.argv[1:] or [""]
     if name not in _COMMANDS:
         asked = name in ("-h", "--help", "help")
-        rows = "".join(f"\n  {command:8}{summary}" for command, summary in _COMMANDS.items())
+        rows = "".join(f"\n  {command:10}{summary}" for command, summary in _COMMANDS.items())
         text = f"usage: resilient COMMAND [--help]\n{rows}"
         print(text, file=sys.stdout if asked else sys.stderr)
         sys.exit(0 if asked else 1)

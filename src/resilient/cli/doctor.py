@@ -182,7 +182,7 @@ def _storage(name: str, options: Options, state_mb: float | None) -> _Rows:
     else:
         remedy = "Get a longer grace period or faster storage, or rely on save_every_seconds."
         yield "PROBLEM", f"A save does not fit in {within}: {cost}. {remedy}"
-    if (space := size * (options.keep + 1)) > free + sum(saved):
+    if options.keep and (space := size * (options.keep + 1)) > free + sum(saved):
         raise ConfigError(
             f"{options.keep} checkpoints and one under way need {space:,.0f} MB. Free some space, "
             "or lower keep."

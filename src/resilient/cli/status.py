@@ -14,16 +14,18 @@ from rich import filesize
 from rich.console import Console
 from rich.table import Table
 
-from resilient.errors import CheckpointError, ConfigError, RefusedError
-from resilient.store import attempt, journal, run, story
+from resilient.errors import ConfigError
+from resilient.store import attempt, inventory, journal, live, run, story
+from resilient.store.keeping import way_back
 from resilient.store.objects import Objects, is_url
 
 ATTEMPT_COLUMNS = "attempt", "workers", "steps", "ended", "steps lost", "time to recover"
+_CHECKPOINT_COLUMNS = "step", "size", "kind", "age", "condition", "kept as", "metrics"
 
 
 def define(values: flags.FlagValues) -> None:
     flags.DEFINE_bool(
-        "verify", False, "Check every checksum; exit 1 on damage.", flag_values=values
+        "verify", False, "Check every checksum; exit 1 on damage or NaN.", flag_values=values
     )
     flags.DEFINE_bool("json", False, "Print JSON, for scripts.", flag_values=values)
 
@@ -38,27 +40,36 @@ def open_run(arguments: list[str]) -> tuple[Objects, list[journal.Event]]:
         raise ConfigError(
             f"{path} holds no run. Give the directory that the script was given{bucket}."
         )
+    # The journal has a line only now and then, so a live run's last beat counts as one more.
+    if events and (news := live.news(path)) and news.steps_per_second:
+        beat = {"time": news.step_time, "event": "beat", "step": news.step}
+        events.append(beat | {"attempt": events[-1]["attempt"]})
     return path, events
 
 
 def main(values: flags.FlagValues, arguments: list[str]) -> int:
     path, events = open_run(arguments)
     attempts = story.attempts(events)
-    described = (_describe(each, values.verify) for each in run.checkpoints(path))
-    checkpoints = list(filter(None, described))
-    checkpoints = _vanished(story.history(attempts).last_saved, checkpoints) + checkpoints
+    checkpoints = inventory.checkpoints(
+        path, story.history(attempts).last_saved, verify=values.verify
+    )
+    aside = [{"step": each.step, "folder": each.name} for each in run.rolled_back(path)]
+    news = live.news(path)
     state, useful = state_of(path, attempts), story.useful_share(attempts)
     reasons = story.reasons(attempts)
     if values.json:
         hidden = "progress", "saves", "inexact"
         rows = [{k: v for k, v in vars(a).items() if k not in hidden} for a in attempts]
         whole = {"state": state, "exact": not reasons, "reasons": reasons, "useful_share": useful}
-        print(json.dumps(whole | {"attempts": rows, "checkpoints": checkpoints}, indent=2))
+        whole |= {"progress": news and _progress(news), "attempts": rows}
+        print(json.dumps(whole | {"checkpoints": checkpoints, "set_aside": aside}, indent=2))
     else:
         width = None if sys.stdout.isatty() else 1000  # One line a row, for grep.
         console = Console(markup=False, highlight=False, emoji=False, width=width)
         console.print(f"{path}: {state}", soft_wrap=True)
-        if state == "live" and events:
+        if news:
+            console.print(_progress_line(news), soft_wrap=True)
+        elif state == "live" and events:
             age = duration(time.time() - events[-1]["time"])
             console.print(f"steps and times are as of the journal's last line, {age} ago")
         console.print("exact: no" if reasons else "exact: yes, as far as the journal knows")
@@ -70,15 +81,34 @@ def main(values: flags.FlagValues, arguments: list[str]) -> int:
             console.print(f"the last 20 of {len(attempts)} attempts; --json gives all")
         console.print(_table(ATTEMPT_COLUMNS, attempt_rows(attempts, state)[-20:]))
         rows_of_text = [_checkpoint_row(each, values.verify) for each in checkpoints]
-        console.print(_table(("step", "size", "kind", "age", "condition"), rows_of_text))
-    return int(values.verify and any(each["problem"] for each in checkpoints))
+        console.print(_table(_CHECKPOINT_COLUMNS, rows_of_text))
+        if aside:
+            names = ", ".join(str(each["folder"]) for each in aside)
+            console.print(f"set aside by a rollback, and yours to remove: {names}", soft_wrap=True)
+        if checkpoints and checkpoints[0]["finite"] is False:
+            good = [each["step"] for each in checkpoints if each["finite"] is not False]
+            text = f"THE WEIGHTS ARE NOT FINITE. {way_back(path, next(iter(good), None))}"
+            console.print(text, soft_wrap=True)
+    bad = any(each["problem"] or each["finite"] is False for each in checkpoints)
+    return int(values.verify and bad)
+
+
+def _progress(news: live.News) -> dict[str, Any]:
+    names = "time", "step", "goal", "steps_per_second", "seconds_left"
+    return {name: getattr(news, name) for name in names}
+
+
+def _progress_line(news: live.News) -> str:
+    parts = [f"step {news.step}" + (f" of {news.goal}" if news.goal else "")]
+    if rate := news.steps_per_second:
+        parts.append(f"{rate:,.1f} steps a second" if rate >= 1 else f"{duration(1 / rate)} a step")
+    if news.seconds_left is not None:
+        parts.append(f"about {duration(news.seconds_left)} left")
+    return f"{', '.join(parts)} (as of {duration(time.time() - news.time)} ago)"
 
 
 def state_of(path: Objects, attempts: list[story.Summary]) -> str:
-    if attempt.looks_live(path):
-        return "live"
-    reason = attempts[-1].reason if attempts else "unknown"
-    return {"finished": "finished", "error": "failed"}.get(reason, "interrupted")
+    return "live" if attempt.looks_live(path) else story.state(path, attempts)
 
 
 def reason_lines(reasons: list[dict[str, Any]]) -> list[str]:
@@ -119,39 +149,16 @@ def duration(seconds: float) -> str:
     return f"{max(seconds, 0):.1f} s"
 
 
-def _vanished(step: int, found: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """A row for the last checkpoint that the journal knows of, if it is gone."""
-    if not step or any(row["step"] >= step for row in found):
-        return []
-    row = dict.fromkeys(["bytes", "kind", "time", "folder"])
-    return [row | {"step": step, "problem": "it was saved, but is gone"}]
-
-
-def _describe(checkpoint: run.Checkpoint, verify: bool) -> dict[str, Any] | None:
-    row: dict[str, Any] = dict.fromkeys(["bytes", "kind", "time", "problem"])
-    row |= {"step": checkpoint.step, "folder": checkpoint.name}
-    try:
-        manifest = checkpoint.manifest()
-        row |= {"bytes": manifest.size, "kind": manifest.kind, "time": manifest.time}
-        if verify:
-            from resilient.store import read  # NumPy is slow to import.
-
-            read.verify(checkpoint, manifest)
-    except RefusedError:  # It says nothing about the checkpoint.
-        raise
-    except CheckpointError as error:
-        if checkpoint not in run.checkpoints(checkpoint.objects, checkpoint.step):
-            return None  # A live run has just pruned it.
-        row["problem"] = str(error)
-    return row
-
-
 def _checkpoint_row(row: dict[str, Any], verified: bool) -> list[str]:
-    condition = row["problem"] or ("verified" if verified else "not verified")
+    condition = "verified" if verified else "not verified"
+    condition = row["problem"] or ("NOT FINITE" if row["finite"] is False else condition)
     if row["kind"] is None:
         return [str(row["step"]), "", "", "", condition]
-    age = duration(time.time() - row["time"])
-    return [str(row["step"]), filesize.decimal(row["bytes"]), str(row["kind"]), age, condition]
+    size, age = filesize.decimal(row["bytes"]), duration(time.time() - row["time"])
+    values = {name: "NaN" if v is None else f"{v:.5g}" for name, v in row["metrics"].items()}
+    metrics = ", ".join(f"{name} {value}" for name, value in values.items())
+    kept = ", ".join(row["kept"]) or "due to go"
+    return [str(row["step"]), size, str(row["kind"]), age, condition, kept, metrics]
 
 
 def _table(columns: tuple[str, ...], rows: list[list[str]]) -> Table:

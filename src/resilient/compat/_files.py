@@ -64,8 +64,9 @@ class Files:
     def count(self, calls: int) -> None:
         self.checkpoint.checkpointed_runs.assign(calls)
 
-    def at_boundary(self, step: int, *, last: bool) -> None:
+    def at_boundary(self, step: int, *, last: bool) -> bool:
         self._step, self._boundaries = step, self._boundaries + 1
+        return False
 
     def after_boundary(self) -> None:
         pass

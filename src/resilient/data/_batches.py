@@ -29,3 +29,22 @@ def _empty(spec: Any) -> Any:
         splits = [tf.zeros([1], spec.row_splits_dtype)] * spec.ragged_rank
         return tf.RaggedTensor.from_nested_row_splits(values, splits)
     return tf.zeros(shape, spec.dtype)
+
+
+def to_arrays(batch: Any) -> list[Any]:
+    """The tensors that a batch is made of, as a checkpoint can hold them."""
+    return [
+        tensor.numpy()
+        for tensor in tf.nest.flatten(batch, expand_composites=True)
+        if tensor is not None
+    ]
+
+
+def from_arrays(arrays: list[Any], spec: Any) -> Any:
+    values = iter(arrays)
+    parts = tf.nest.flatten(spec, expand_composites=True)
+    tensors = [
+        tf.convert_to_tensor(next(values), part.dtype) if isinstance(part, tf.TensorSpec) else None
+        for part in parts
+    ]
+    return tf.nest.pack_sequence_as(spec, tensors, expand_composites=True)

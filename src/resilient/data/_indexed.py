@@ -61,6 +61,9 @@ class Indexed(Input):
     def _batches_per_epoch(self) -> int:
         return -(-self._size // self._batch_size)
 
+    def _batches_left(self) -> int:
+        return self._batches_per_epoch() - self._position % self._batches_per_epoch()
+
     def _draw(self) -> Any:
         current = strategy.current()
         replicas = current.num_replicas_in_sync

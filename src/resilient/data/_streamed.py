@@ -8,10 +8,10 @@ import tensorflow as tf
 from resilient import inexact
 from resilient.data import _batches
 from resilient.data._pipeline import Pipeline
-from resilient.data._progress import progress
 from resilient.errors import CheckpointError, ConfigError
 from resilient.keras.distribute import internals
 from resilient.log import log
+from resilient.progress import progress
 from resilient.runtime import strategy
 from resilient.runtime.feed import Input, fingerprint
 
@@ -52,6 +52,8 @@ class Streamed(Input):
         self._last: list[Any] | str = []  # the newest real batches, or their fingerprint
         self._target: dict[str, Any] | None = None  # the state that we still have to skip to
         self._skipping: Iterator[int] = iter(())
+        self._ahead: list[list[Any]] = []  # taken from the pipeline for the next steps
+        self._certain = 0  # how many more batches the workers know the epoch to have
         self._padded = False
         if strategy.current().num_replicas_in_sync > 1:
             self._open()  # Otherwise the script's own strategy may be one we have yet to see.
@@ -109,12 +111,19 @@ class Streamed(Input):
         votes = self._strategy.experimental_distribute_values_from_function(lambda _: vote)
         return bool(self._strategy.reduce("SUM", votes, axis=None))
 
-    def _draw(self) -> Any:
+    def _has(self, count: int) -> bool:
         self._open()
         for _ in self._catch_up():
             pass
-        batches = self._take()
-        if not (bool(batches) if self._endless else self._any(bool(batches))):
+        while len(self._ahead) < count:
+            self._ahead.append(self._pipeline.take(self._replicas))
+        mine = bool(self._ahead[count - 1])
+        if count > self._certain and (mine if self._endless else self._any(mine)):
+            self._certain = count
+        return count <= self._certain
+
+    def _draw(self) -> Any:
+        if not self._has(1):
             if self._endless or not self._batch:
                 raise ConfigError(
                     f"The input of worker {self._rank} is empty in epoch {self._epoch}. Check its "
@@ -126,15 +135,17 @@ class Streamed(Input):
             )
         self._batch += 1
         self._total += 1
-        return self._distribute(batches)
+        self._certain -= 1
+        return self._distribute(self._take())
 
     def _take(self) -> list[Any]:
-        batches = self._pipeline.take(self._replicas)
+        batches = self._ahead.pop(0) if self._ahead else self._pipeline.take(self._replicas)
         self._last = batches or self._last
         return batches
 
     def _begin_epoch(self) -> None:
         self._pipeline.begin_epoch()
+        self._ahead = []
         self._epoch += 1
         self._batch = 0
 
@@ -167,7 +178,10 @@ class Streamed(Input):
         if self._target:
             return dict(self._target)
         state = {**self._position_state(), "fingerprint": self._fingerprint()}
-        return {**state, "pipeline": self._pipeline.save()} if self._savable else state
+        if not self._savable:
+            return state
+        ahead = [[_batches.to_arrays(batch) for batch in batches] for batches in self._ahead]
+        return {**state, "pipeline": self._pipeline.save()} | ({"ahead": ahead} if ahead else {})
 
     def _fingerprint(self) -> str:
         return self._last if isinstance(self._last, str) else fingerprint(self._last)
@@ -185,7 +199,7 @@ class Streamed(Input):
                 "now, so its shards differ. Resume with the old numbers, or start a new run with "
                 "data.indexed, which suits any."
             )
-        self._target, self._skipping = None, iter(())
+        self._target, self._skipping, self._certain = None, iter(()), 0
         if self._savable and "pipeline" in state:
             try:
                 self._pipeline.restore(state["pipeline"])
@@ -195,6 +209,10 @@ class Streamed(Input):
                     "pipeline and its files back as they were, or use a new run directory."
                 ) from error
             self._last = state["fingerprint"]
+            self._ahead = [
+                [_batches.from_arrays(arrays, self._pipeline.spec) for arrays in batches]
+                for batches in state.get("ahead", [])
+            ]
             self._epoch, self._batch, self._total = state["epoch"], state["batch"], state["total"]
         else:
             self._target = dict(state)
@@ -256,7 +274,7 @@ class Streamed(Input):
         else:
             self._pipeline = self._build(self._strategy)
         self._epoch = self._batch = self._total = 0
-        self._last = []
+        self._last, self._ahead = [], []
 
 
 def _changed(how: str) -> CheckpointError:

@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import json
 import time
 from collections.abc import Callable, Collection, Mapping
 from types import FrameType
@@ -10,6 +11,7 @@ from typing import Any
 from resilient import hooks
 from resilient.engine import restoring
 from resilient.engine.engine import Engine
+from resilient.engine.labelling import Labelling, Metrics
 from resilient.engine.options import Options
 from resilient.engine.resizing import report_resize
 from resilient.errors import RefusedError
@@ -23,12 +25,14 @@ from resilient.runtime.first_step import FirstStep
 from resilient.runtime.hyperparameters import Hyperparameters
 from resilient.runtime.state import LiveState
 from resilient.runtime.strays import strays
+from resilient.runtime.walk import Contents
 from resilient.store import journal, threads, write
 from resilient.store.arrays import Role, Snapshot
 from resilient.store.attempt import Attempt, unwritable
+from resilient.store.live import Speedometer
 from resilient.store.objects import Objects
 from resilient.store.rescue import Rescuer, warn_of_stand_ins
-from resilient.store.run import DRAFT
+from resilient.store.run import DRAFT, METRICS, checkpoints, is_rolled_back
 from resilient.store.saving import Saver
 from resilient.store.story import attempts, history
 
@@ -62,6 +66,9 @@ class RunCheckpointer:
         self.restored: Position | None = None
         self.approximate = False  # whether what was restored had stand-ins for lost values
         self.position, self._prepare, self._entries = position, prepare, entries
+        self.finite = True  # whether its weights were, as far as the checkpoint says
+        self.labelling = Labelling(options)
+        self._speedometer = Speedometer()
         self.engine = engine = Engine(options, self)
         self._directory = dataclasses.replace(
             directory, patience=engine.storage_patience, trouble=engine.trouble
@@ -109,6 +116,7 @@ class RunCheckpointer:
         if self.engine.rank == 0:
             past = history(attempts(journal.read(self._directory)))
             self._attempt = Attempt.begin(self._directory, past.last_attempt)
+            self._attempt.lease.news = self._speedometer.news
             mine = Taken(self._attempt.number, self._attempt.token, past)
         [taken] = self.engine.share(mine)
         self._history = taken.history
@@ -123,11 +131,12 @@ class RunCheckpointer:
         found = restoring.newest_usable(engine, self._directory)
         self._prepare(found.snapshot.notes["position"] if found else None)
         step = found.snapshot.step if found else 0
-        if step < self._history.last_saved:
+        last_saved = self._history.last_saved
+        if step < last_saved and not is_rolled_back(self._directory, last_saved):
             log.warning(
                 "The journal says that step %d was saved, but that checkpoint is gone or damaged. "
                 "The run goes back to step %d.",
-                self._history.last_saved,
+                last_saved,
                 step,
             )
         if found is None:
@@ -152,30 +161,54 @@ class RunCheckpointer:
         )
         self._hyperparameters.resume(before, afresh)
         self.step = self._first_step = step
+        self._speedometer.reach(step, trained=False)
         self.restored = snapshot.notes["position"]
+        self.labelling.resume(label := checkpoint.label(manifest))
+        self.finite = label.finite is not False
         del found, snapshot
         seconds = round(time.monotonic() - start, 3)
         log.info("Resumed from step %d (read in %.2f s).", step, seconds)
         engine.journal.record("restore", step=step, seconds=seconds, approximate=self.approximate)
         spare = manifest.kind == "rescue" and engine.options.keep == 1 and not streams
         if spare and engine.rank == 0 and DRAFT not in checkpoint.files:
-            self._attempt.prune(checkpoint, 1)  # The rescue has proved whole, so its spare may go.
+            # The rescue has proved whole, so its spare may go.
+            self._attempt.prune(checkpoint, 1, manifest.notes)
         early = bool(streams) or manifest.workers != engine.size
         drifting = frozenset(manifest.drifting)
         engine.call(Restored(step, self.restored, early, drifting, self._history))
         for _ in self._state.catch_up():
             engine.pause()
 
-    def at_boundary(self, step: int, *, last: bool) -> None:
+    def at_boundary(self, step: int, *, last: bool) -> bool:
         before, self.step = self.step, step
+        labelled = self.labelling.reach(before, step)
+        self._speedometer.reach(step, trained=step > before)
         if hooks.observer.traces:
             hooks.observer.see(self._snapshot(light=True), strays, last=last)
-        if before < step and self._state and self.first_step and self.first_step.watching:
-            # The first step makes variables that we may have to refuse.
-            arrays, found = self._snapshot(light=True).arrays, self._state.find()
-            saved = [arrays[name].data.tobytes() for name in found.objects.keys() & arrays.keys()]
-            self.first_step.end(found, saved)
+        if before < step:
+            self.judge_first_step()
+        return labelled
+
+    def judge_first_step(self) -> None:
+        """A step has ended. If it was the first, it may have made variables that we refuse."""
+        if self._state and self.first_step and self.first_step.in_step:
+            self.first_step.end(*self._packed_objects())
             threads.start(write.orbax)  # so that a notice's save needn't wait for the import
+
+    def judge_start_of_epoch(self) -> None:
+        if self.first_step and (loose := self.first_step.before_batches):
+            self.first_step.before_batches = None
+            loose.judge(self._packed_objects()[1], streams=False)
+
+    def _packed_objects(self) -> tuple[Contents, list[bytes]]:
+        assert self._state
+        arrays, found = self._state.snapshot(self.step, light=True).arrays, self._state.find()
+        return found, [arrays[name].data.tobytes() for name in found.objects.keys() & arrays.keys()]
+
+    def aim_at(self, steps: int | None) -> None:
+        """Tells those who watch the run how many steps it will have done in the end."""
+        self._speedometer.goal = steps
+        hooks.observer.recorded({"event": "goal", "steps": steps})
 
     def after_boundary(self) -> None:
         if self._must_trim:  # The copy that was replaced is gone, and the step will make the next.
@@ -187,6 +220,33 @@ class RunCheckpointer:
         # At every step, trimming would cost more than it saves.
         self._must_trim = snapshot.size >= _WORTH_TRIMMING and self.engine.options.rescue is True
         return snapshot, snapshot.size, full or not snapshot.common
+
+    def add_metrics(self, metrics: Metrics) -> None:
+        """Adds the leader's to the checkpoint of this step, which a last boundary has committed."""
+        self.labelling.check_name(metrics)
+        self.labelling.metrics = merged = self.labelling.metrics | metrics
+        if self.engine.rank == 0:
+            for checkpoint in checkpoints(self._directory, self.step)[:1]:
+                self._directory.delete(checkpoint.key(METRICS))
+                self._directory.create(checkpoint.key(METRICS), json.dumps(merged).encode())
+
+    def weights_print(self) -> str:
+        """Changes when a trainable variable does."""
+        snapshot = self._snapshot(light=True)
+        return "".join(snapshot.arrays[name].checksum for name in sorted(snapshot.trainable))
+
+    def holds(self, item: Any) -> bool:
+        """Whether this object is in the state."""
+        assert self._state
+        return any(each.owner is item for each in self._state.find().objects.values())
+
+    def back_to_pin(self) -> None:
+        """Undoes what has been done to the state since `pin`."""
+        assert self._state and self._pinned
+        self._state.restore(self._pinned, {})
+        self._pinned = None
+        for _ in self._state.catch_up():
+            self.engine.pause()
 
     def pin(self) -> None:
         """Until `unpin`, boundaries stand for the state as it is now."""
@@ -222,5 +282,6 @@ class RunCheckpointer:
         notes = snapshot.notes | {
             "position": self.position(),
             "hyperparameters": self._hyperparameters.notes,
+            **self.labelling.label.as_note(),
         }
         return dataclasses.replace(snapshot, step=self.step, notes=notes)

@@ -36,7 +36,8 @@ class Checkpointer(Protocol):
 
     def position(self) -> Position: ...
 
-    def at_boundary(self, step: int, *, last: bool) -> None: ...
+    def at_boundary(self, step: int, *, last: bool) -> bool:
+        """Tells whether the boundary is a milestone or has new metrics."""
 
     def after_boundary(self) -> None: ...
 
@@ -121,16 +122,19 @@ class Engine:
         self._interrupts.in_step = False
         self._handle(on.StepEnded())
 
-    def boundary(self, step: int, *, last: bool = False) -> None:
-        """Does what is due with `step` steps done. A `last` boundary may be the end of training."""
+    def boundary(
+        self, step: int, *, last: bool = False, hold: bool = False, timed: bool = True
+    ) -> None:
+        """Does what is due with `step` steps done. `events.Boundary` explains the options."""
         try:
-            self._checkpointer.at_boundary(step, last=last)
+            labelled = self._checkpointer.at_boundary(step, last=last)
         except BaseException as error:
             self.close(error)
             raise
         self._stop_if_inexact()
         interrupted = self._interrupts.pending
-        self.call(on.Boundary(step, self._checkpointer.position(), last or interrupted))
+        position = self._checkpointer.position()
+        self.call(on.Boundary(step, position, last or interrupted, labelled, hold, timed))
         self._checkpointer.after_boundary()
         self._interrupts.in_step &= not last
         if interrupted:

@@ -20,14 +20,19 @@ def read_resized(folder: Checkpoint, manifest: Manifest, rank: int, size: int) -
             f"{manifest.workers} workers, or start a new run from what resilient.load() gives."
         )
     arrays = fetch(folder, manifest.entries_of(0))
-    sums = {name: array.value() for name, array in arrays.items() if array.role is Role.SUM}
-    for worker in range(1, manifest.workers):
+    for name, total in totals(folder, manifest, arrays).items():
+        arrays[name] = Array.of(np.zeros_like(total.value()), Role.SUM) if rank else total
+    return arrays
+
+
+def totals(folder: Checkpoint, manifest: Manifest, first: dict[str, Array]) -> dict[str, Array]:
+    """Adds the other workers' shares to those among the first worker's arrays that are shares."""
+    sums = {name: array.value() for name, array in first.items() if array.role is Role.SUM}
+    for worker in range(1, manifest.workers if sums else 0):
         entries = [entry for entry in manifest.entries_of(worker) if entry.name in sums]
         for name, share in fetch(folder, entries).items():
             sums[name] = sums[name] + share.value()
-    for name, total in sums.items():
-        arrays[name] = Array.of(np.zeros_like(total) if rank else np.asarray(total), Role.SUM)
-    return arrays
+    return {name: Array.of(np.asarray(total), Role.SUM) for name, total in sums.items()}
 
 
 def report_resize(manifest: Manifest, size: int) -> None:

@@ -62,6 +62,10 @@ class PreemptionCheckpoint(keras.callbacks.Callback):
         if not (self._fit and self._fit.running):
             raise ConfigError("PreemptionCheckpoint works only in model.fit(callbacks=[...]).")
 
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if self._fit:  # Keras gives all callbacks one copy of the logs, to which they may add.
+            self._fit.epoch_logs = logs
+
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         """Its presence keeps Keras from running the others' hooks on threads, past a boundary."""
 

@@ -2,12 +2,9 @@
 
 from typing import Any
 
-import tensorflow as tf
-
 from resilient import inexact
 from resilient.cluster import Cluster
 from resilient.keras.distribute.internals import FitCall
-from resilient.runtime import datasets
 from resilient.runtime.feed import fingerprint
 
 
@@ -47,18 +44,6 @@ class Checks:
 
     def set_state(self, state: Any) -> None:
         self._first, self._trainable = state["first_batch"], state["trainable"]
-
-
-def warn_of_races(source: Any) -> None:
-    if isinstance(source, tf.data.Dataset) and (
-        line := min(datasets.racing_draws(source), default="")
-    ):
-        inexact.report(
-            inexact.Reason.RANDOMNESS,
-            f"THIS RUN IS NOT EXACT: a parallel map draws random numbers at {line}, and timing "
-            "decides which row gets which. Call tf.config.experimental.enable_op_determinism(), "
-            "use stateless ops, or move the augmentation into the model.",
-        )
 
 
 def warn_of_monitors(callbacks: list[Any]) -> None:

@@ -19,20 +19,21 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from resilient import hooks
 from resilient.engine.checkpointer import RunCheckpointer
+from resilient.engine.labelling import Metrics, numbers_in
 from resilient.engine.lifetime import closing_on_uncaught
 from resilient.engine.options import Options
 from resilient.errors import CheckpointError, ConfigError
 from resilient.keras import _earlier
-from resilient.keras._checks import Checks, warn_of_monitors, warn_of_races
+from resilient.keras._checks import Checks, warn_of_monitors
 from resilient.keras._others import Others
 from resilient.keras.distribute import internals
 from resilient.log import log
 from resilient.notices import notebook
-from resilient.protocol.messages import Position
+from resilient.protocol.messages import Names, Position
+from resilient.runtime import datasets
 from resilient.runtime.feed import Input
-from resilient.store import run
+from resilient.store import finite, run
 from resilient.store.objects import Objects
 
 _HOOKS = [
@@ -68,6 +69,7 @@ class Fit:
         options: Options,
     ) -> None:
         self.running = False
+        self.epoch_logs: dict[str, Any] | None = None
         self._model = model
         self._callbacks = callbacks
         self._directory = directory
@@ -116,6 +118,7 @@ class Fit:
         self._place = Place(fit.initial_epoch)
         self._replayed: Place | None = None  # how far the replay has come, while there is one
         self._logs: dict[str, Any] = {}
+        self._last_epoch: tuple[Metrics, str] = {}, ""  # its logs, and the weights after it
         self._seeks = isinstance(fit.input, Input)
         self._cleanup = contextlib.ExitStack()
         self._others = Others(self._callbacks, self._cleanup)
@@ -142,13 +145,13 @@ class Fit:
             self._checkpointer.open()
             self._step = self._checkpointer.step
             fit.report_unsaved_randomness()
-            warn_of_races(fit.input)
+            datasets.report_races(fit.input)
             self._take_over_steps()
             if not self._done:
                 self._place_input()
             length = self._callbacks.params.get("steps")
             goal = length and length * (fit.epochs - fit.initial_epoch)
-            hooks.observer.recorded({"event": "goal", "steps": goal})
+            self._checkpointer.aim_at(goal)
             if self._checkpointer.restored is None:
                 self._engine.boundary(0)
             else:
@@ -223,13 +226,21 @@ class Fit:
             )
         self._replayed = Place(fit.initial_epoch)
         self._next_word = time.monotonic() + 10
-        if self._done:
+        if self._done and not self._checkpointer.finite:
+            log.warning(
+                "THIS FIT HAS ENDED WITH WEIGHTS THAT ARE NOT FINITE, at step %d, so it trains "
+                "nothing. %s",
+                self._step,
+                finite.way_back(self._directory),
+            )
+        elif self._done:
             log.log(
                 logging.INFO if notebook.cell() is None else logging.WARNING,
                 "This fit has finished already, so it trains nothing and gives the model its "
                 "result. To train on, raise epochs. To start over, delete %s.",
                 self._directory,
             )
+        if self._done:
             if self._directory.location not in _finished:
                 calls = self._step // fit.batches_per_call if place.stopped else None
                 _earlier.skipped(fit, place.epoch, calls)
@@ -343,12 +354,33 @@ class Fit:
         if self._replayed:
             self._model.stop_training = False
         else:
-            self._checkpointer.unpin()
-            call()
-            self._others.epoch_ended()
-            self._place = Place(epoch + 1)
-            self._bookmark.step = self._step
+            self._end_epoch(call, epoch)
         self._bookmark.epoch_begins(self._fit)
+
+    def _end_epoch(self, call: Callable[[], None], epoch: int) -> None:
+        checkpointer, labelling = self._checkpointer, self._checkpointer.labelling
+        if (self._options.keep_best or labelling.milestone) and not self._place.validating:
+            checkpointer.pin()
+        call()
+        metrics = numbers_in(self.epoch_logs or {})  # only now, since a callback may add its own
+        wanted = labelling.improves(metrics) or labelling.milestone
+        if self._options.keep_best:  # The workers' logs may differ, and the leader's count.
+            wanted = self._engine.share(Names(["save"] * wanted))[0].names
+        is_last = epoch + 1 >= self._fit.epochs or self._model.stop_training
+        if wanted and is_last:
+            # The end of the fit may change the weights. No fit can resume between its last epoch
+            # and its end, so this saves the state from before the epoch's end.
+            labelling.give(metrics)
+            self._engine.boundary(self._step, last=True, timed=False)
+        checkpointer.unpin()
+        self._others.epoch_ended()
+        self._place = Place(epoch + 1)
+        self._bookmark.step = self._step
+        if is_last:
+            self._last_epoch = metrics, checkpointer.weights_print()
+        elif wanted:
+            labelling.give(metrics)
+            self._engine.boundary(self._step, timed=False)
 
     def _on_train_end(self, call: Callable[[], None], logs: Any = None) -> None:
         if self._done:
@@ -359,6 +391,14 @@ class Fit:
             self._engine.end_step()  # A callback may now export the model, however long that takes.
             call()
             self._place = Place(self._place.epoch, 0, False, bool(self._model.stop_training), True)
+            metrics, weights = self._last_epoch
+            # A callback may have put other weights in, which the last epoch's logs don't describe.
+            unchanged = weights == self._checkpointer.weights_print()
+            labelling = self._checkpointer.labelling
+            labelling.metrics = metrics if unchanged else {}
+            labelling.loss_is_nan = (
+                unchanged and self._place.stopped and metrics.get("loss", 0) is None
+            )
             self._engine.boundary(self._step, last=True)
         self._end(None)
         _finished[self._directory.location] = notebook.cell()

@@ -137,7 +137,7 @@ class Discard(SaveJob):
 
 
 class Prune(SaveJob):
-    keep: int
+    keep: int | None
 
 
 class RescueJob(Job):
@@ -174,7 +174,7 @@ class CommitRescue(RescueJob):
 
 
 class PruneRescue(RescueJob):
-    keep: int
+    keep: int | None
 
 
 class CheckWriter(RescueJob):

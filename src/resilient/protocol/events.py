@@ -37,6 +37,9 @@ class Boundary(Call):
     step: int  # the number of steps done
     position: Position
     last: bool = False  # Training may end here, so it is saved.
+    labelled: bool = False  # It is a milestone or has metrics, so no later save can stand for it.
+    hold: bool = False  # Long work may follow, so the held copy is refreshed.
+    timed: bool = True  # whether the time since the last boundary is that of a usual step
 
 
 class Copied(Call):

@@ -73,6 +73,7 @@ class Vote(Message, frozen=True):
     can_train_on: bool
     can_save_in_background: bool
     out_of_time: bool
+    labelled: bool = False  # See `events.Boundary`.
 
 
 class Offer(Message, frozen=True):
@@ -179,7 +180,7 @@ class History(Message, frozen=True):
     urgent_seconds: float = 0.0  # what the newest save took that had someone waiting for it
 
 
-# What workers compare as they start:
+# What workers compare as they start, and between epochs:
 
 
 class Taken(Message, frozen=True):
@@ -203,7 +204,14 @@ class Read(Message, frozen=True):
     problem: str = ""
 
 
-Fact = Taken | Names | Read
+class EpochEnd(Message, frozen=True):
+    """What a worker has seen of the code after an epoch's batches."""
+
+    metrics: dict[str, float | None]
+    slow: bool
+
+
+Fact = Taken | Names | Read | EpochEnd
 
 
 class Shared(Message, frozen=True):

@@ -37,7 +37,13 @@ class Sight(NamedTuple):
 
 class Rescue:
     def __init__(
-        self, out: Outbox, saves: Saves, agreed: Copy, fresh: Copy | None, keep: int, wait: float
+        self,
+        out: Outbox,
+        saves: Saves,
+        agreed: Copy,
+        fresh: Copy | None,
+        keep: int | None,
+        wait: float,
     ) -> None:
         """The writer gives the others `wait` seconds to join."""
         self._out, self._saves, self._agreed, self._keep = out, saves, agreed, keep
@@ -73,7 +79,7 @@ class Rescue:
                 copy.step, "rescue", self._out.now - self._began, urgent=False, **fields
             )
             # A mounted bucket may let two survivors write at once, so a spare is always kept.
-            yield PruneRescue(max(self._keep, 2))
+            yield PruneRescue(self._keep and max(self._keep, 2))
 
     def _help(self) -> Jobs:
         limit = 2 * self._out.now - self._began + self._wait + limits.SHARE

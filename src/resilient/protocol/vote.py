@@ -42,6 +42,7 @@ def add_up(votes: list[Vote]) -> Vote:
         can_train_on=all(vote.can_train_on for vote in votes),
         can_save_in_background=all(vote.can_save_in_background for vote in votes),
         out_of_time=any(vote.out_of_time for vote in votes),
+        labelled=any(vote.labelled for vote in votes),
     )
 
 
@@ -79,7 +80,7 @@ def conclude(meeting: Meeting, votes: Vote, *, saved: bool, failed: bool) -> Ver
 
 def _periodic(meeting: Meeting, votes: Vote, saved: bool) -> Verdict:
     # Near a deadline the last save is about to be called for, and must not queue behind this one.
-    if not votes.can_train_on or (saved and not meeting.first):
+    if not (votes.can_train_on or votes.labelled) or (saved and not meeting.first):
         return Verdict.GO_ON
     if votes.saving and votes.in_outage:
         return Verdict.GO_ON if saved else Verdict.PUT_OFF
@@ -87,4 +88,4 @@ def _periodic(meeting: Meeting, votes: Vote, saved: bool) -> Verdict:
         return Verdict.WAIT
     if saved or meeting.tried:
         return Verdict.GO_ON
-    return Verdict.SAVE_AND_WAIT if meeting.first else Verdict.SAVE
+    return Verdict.SAVE_AND_WAIT if meeting.first or not votes.can_train_on else Verdict.SAVE

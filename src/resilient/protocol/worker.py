@@ -62,6 +62,7 @@ class Worker:
         self._boundary = on.Boundary(0, {})
         self._meeting = Meeting(Task.NOTHING)
         self._must_save = False  # until a round has ordered the save of a last boundary
+        self._met_to_save = False
         self._revote = math.inf
         # Notices
         self._news: on.Notice | None = None  # one that the others haven't heard of
@@ -366,13 +367,18 @@ class Worker:
             return
         before, self.step, self._boundary = self.step, boundary.step, boundary
         self._arrived, self._must_save = self._out.now, boundary.last
+        self._met_to_save = False
         first = self.step > before and not self._trained
         if first:  # Its time is mostly that of tracing, so it is no measure.
             self._trained = True
             self._out.record("train", step=self.step)
-        elif self._trained:
+        elif self._trained and boundary.timed:
             self.countdown.measured_step(self._arrived - self._passed)
         self._go(State.AGREEING)
+        if boundary.labelled and self._saves.place == self._place:
+            self._saves.place = None  # That save has an older label.
+        if boundary.labelled or boundary.hold:
+            self._want(Task.SAVE if boundary.labelled else Task.HOLD)
         every = self._settings.save_every_steps
         if first and self._save_early:
             self._meet(Meeting(Task.SAVE, first=True))
@@ -404,6 +410,12 @@ class Worker:
         self._passed, self._in_step = self._out.now, not self._boundary.last
         if self._trained and self._in_step and not stop:
             self._saves.held_up += self._passed - self._arrived
+        if self._boundary.labelled and not self._met_to_save:
+            self._out.log(
+                logging.WARNING,
+                f"The metrics of step {self.step} are not saved, as another worker had gone on. "
+                "Call save(metrics=...) on every worker.",
+            )
         self._holding.fresh = None
         self._go(State.TRAINING)
         self._reply(do.Resume(stop=stop))
@@ -412,6 +424,7 @@ class Worker:
 
     def _meet(self, meeting: Meeting) -> None:
         self._meeting = meeting
+        self._met_to_save |= meeting.task >= Task.SAVE
         if meeting.task is Task.HEED_NOTICE:
             self._out.log(logging.INFO, f"Agreed on step {self.step}.")
             self._out.record("agree", step=self.step)
@@ -438,6 +451,7 @@ class Worker:
             can_train_on=countdown.can_train_on(now),
             can_save_in_background=countdown.can_save_in_background(now),
             out_of_time=countdown.must_leave(now),
+            labelled=self._boundary.labelled,
         )
         self._out.report(Topic.VOTE, mine)
 
@@ -466,6 +480,9 @@ class Worker:
         else:
             self._go(State.AGREEING)
             saves.owed |= verdict is Verdict.PUT_OFF
+            if votes.labelled and verdict is Verdict.PUT_OFF:
+                text = f"Step {self.step} is not saved or kept, as an earlier save is held up."
+                self._out.log(logging.WARNING, text)
             if verdict is Verdict.SAVE:
                 self._begin_save(votes, urgent=self._heeded)
             # A stop at a last boundary waits until a step shows that there is more to do.

@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from resilient import inexact
 from resilient.runtime import ops, private
 
 _READS_FILES = re.compile(
@@ -63,6 +64,16 @@ def racing_draws(dataset: tf.data.Dataset) -> Iterator[str]:
             stack = [(frame.filename, frame.lineno) for frame in op.traceback or ()]
             if ops.STATEFUL_RANDOM.match(op.type) or ops.advances_generator(op.type, stack):
                 yield ops.users_line(stack)
+
+
+def report_races(source: Any) -> None:
+    if isinstance(source, tf.data.Dataset) and (line := min(racing_draws(source), default="")):
+        inexact.report(
+            inexact.Reason.RANDOMNESS,
+            f"THIS RUN IS NOT EXACT: a parallel map draws random numbers at {line}, and timing "
+            "decides which row gets which. Call tf.config.experimental.enable_op_determinism(), "
+            "use stateless ops, or move the augmentation into the model.",
+        )
 
 
 def with_seeded_shuffles(dataset: tf.data.Dataset) -> tf.data.Dataset | None:

@@ -45,6 +45,14 @@ class Input(tf.distribute.DistributedDataset):
         """For an iterator that doesn't end its epochs by itself."""
         return None
 
+    def _batches_left(self) -> int | None:
+        """In this epoch, for such an iterator."""
+        return None
+
+    def _has(self, count: int) -> bool:
+        """For any other: whether its epoch has this many more batches. It doesn't move on."""
+        raise NotImplementedError
+
     def _bookmark(self) -> Callable[[], None]:
         """Gives a function that comes back to this place."""
         state, drawn = self.get_state(), self._drawn

@@ -27,10 +27,11 @@ class FirstStep:
         """`script` is the frame of a custom loop. With None, the caller replays the input."""
         self.watching = True
         self.knows_step = False  # whether the script has asked for the number of steps done
+        self.before_batches: Loose | None = None
         self._script = script
         self._placed = False  # whether it has made a dataset that may begin at that step
         self._loose: Loose | None = None
-        self._in_step = self._made_variables = self._waited = False
+        self.in_step = self._made_variables = self._waited = False
         self._ops: list[ops.Op] = []
         self._functions: set[str] = set()
         self._new_iterators: list[Any] = []
@@ -38,16 +39,21 @@ class FirstStep:
         self._rows: set[str] | None = set() if hooks.observer.traces else None
         self._stop = private.watch_ops(self._see)
 
+    def begin_epoch(self) -> None:
+        """What the script draws before an epoch's batches is judged as a step's draws are."""
+        if self._script and not self._waited:
+            self.before_batches = Loose(self._script, None)
+
     def begin(self, step: int) -> None:
-        if self.watching and not self._in_step:
-            self._in_step = True
+        if self.watching and not self.in_step:
+            self.in_step = True
             self._draws = {each: each._drawn for each in feed.inputs}
             if self._script:
                 self._loose = Loose(self._script, step if self.knows_step else None)
 
     def end(self, found: Contents, saved: list[bytes]) -> None:
         """`saved` has the packed state of each object in `found`."""
-        wait, self._in_step = self._made_variables and not self._waited, False
+        wait, self.in_step = self._made_variables and not self._waited, False
         self._tell_drill()
         seen = [op for op in self._ops if op.traced or not wait]
         if lines := sorted(set(self._randomness(seen, found))):
@@ -74,7 +80,7 @@ class FirstStep:
     def _see(self, kind: str, inputs: Any, outputs: Any, graph: Any) -> None:
         if graph is not None or feed.is_unwatched():
             return
-        if not self._in_step:
+        if not self.in_step:
             self._placed |= self.knows_step and kind in ("SkipDataset", "RangeDataset")
         elif kind == "VarHandleOp":
             self._made_variables = True

@@ -4,8 +4,9 @@ On a resume they don't exist yet. Keras 3 objects are built as they were built b
 of a `tf.Module` gets its value at the moment that it is attached to the module.
 """
 
+import contextlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from resilient.errors import ConfigError
@@ -63,6 +64,22 @@ def build(find: Callable[[], Contents], description: dict[str, Any]) -> None:
         if not optimizer.built and trained and set(trained) <= set(found.variables):
             optimizer.build([found.variables[each].outer for each in trained])
             optimizer.built = True
+
+
+def describe_models(entries: Mapping[str, Any], found: Contents) -> dict[str, Any]:
+    """How the Keras 3 models in the state were built, for a reader that has new ones."""
+    configs = {}
+    for name in entries.keys() & found.layers.keys():
+        with contextlib.suppress(TypeError, ValueError):  # A model's own config may be anything.
+            if found.layers[name].built:
+                configs[name] = json.loads(
+                    json.dumps(found.layers[name].get_build_config(), default=list)
+                )
+    return dict(sorted(configs.items()))
+
+
+def build_models(entries: Mapping[str, Any], configs: dict[str, Any]) -> None:
+    build(lambda: walk(entries), {"layers": configs, "optimizers": {}})
 
 
 class Attachments:

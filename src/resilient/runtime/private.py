@@ -7,6 +7,7 @@ import importlib
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -307,8 +308,38 @@ def reshuffles(dataset: Any) -> bool:
     return bool(getattr(dataset, "_reshuffle_each_iteration", False))
 
 
+def is_shuffle(dataset: Any) -> bool:
+    return hasattr(dataset, "_reshuffle_each_iteration")
+
+
 def shuffles_unseeded(dataset: Any) -> bool:
-    return hasattr(dataset, "_reshuffle_each_iteration") and not (dataset._seed or dataset._seed2)
+    return is_shuffle(dataset) and not (dataset._seed or dataset._seed2)
+
+
+def tensors_made() -> int:
+    """A clock for `made_at`: tensors are numbered in the order in which they are made."""
+    return int(tf.identity(0)._id)
+
+
+def made_at(dataset: Any) -> int:
+    return int(dataset._variant_tensor._id)
+
+
+def op_seeds() -> object:
+    """Changes when an op without a seed of its own gets one that follows from the global seed."""
+    generator = getattr(context.context(), "_rng", None)
+    return generator and generator.getstate()
+
+
+def dataset_being_read(frame: FrameType | None) -> Any:
+    """The dataset for which TensorFlow's code around `frame` begins a pass, if it can be told."""
+    while frame:
+        ours = frame.f_globals.get("__name__", "").startswith("tensorflow.python.data")
+        for name in ("dataset", "self") if ours else ():
+            if isinstance(item := frame.f_locals.get(name), tf.data.Dataset):
+                return item
+        frame = frame.f_back
+    return None
 
 
 def may_end(iterator: Any) -> bool:

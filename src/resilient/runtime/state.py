@@ -20,6 +20,7 @@ class LiveState:
             raise ConfigError('state must be a dict with names as keys, such as {"model": model}.')
         self._entries = entries
         self._initial = self.find()
+        self._models = late.describe_models(entries, self._initial)
         if not entries:
             raise ConfigError("state is empty, so nothing would be saved. Put the model in it.")
         strategies = (_strategy_of(v.value) for v in self._initial.variables.values())
@@ -73,7 +74,8 @@ class LiveState:
         )
         slots = frozenset(name for name, variable in found.variables.items() if variable.slot)
         metrics = matching.metric_labels(found)
-        return Snapshot(step, arrays, {"late": notes, "metrics": metrics}, common, trainable, slots)
+        notes = {"late": notes, "metrics": metrics, "models": self._models}
+        return Snapshot(step, arrays, notes, common, trainable, slots)
 
     def streams(self) -> list[str]:
         return [name for name, stateful in self.find().objects.items() if stateful.position]

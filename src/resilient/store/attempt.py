@@ -4,14 +4,18 @@ An attempt creates the next number, and only then looks for checkpoints. A write
 checks that there is no newer attempt, and only then prunes. See docs/architecture.md.
 """
 
+import contextlib
 import re
 import secrets
 import time
+from collections.abc import Iterator
+from typing import Any
 
 from resilient.errors import ConfigError, OutageError, RefusedError
 from resilient.log import log
 from resilient.protocol import limits
 from resilient.store import run, threads
+from resilient.store.keeping import Label
 from resilient.store.lease import Lease
 from resilient.store.objects import Objects, is_url
 from resilient.store.run import ATTEMPTS, Checkpoint
@@ -27,11 +31,14 @@ class Attempt:
         self.folder = f"{ATTEMPTS}/{number}"
         self.lease = Lease(objects, self.folder, limits.ATTEMPT_LEASE)
         self._mark = f"{self.folder}/token-{token}"  # in a name, so that one listing shows it
-        self._needs: dict[str, set[str] | None] = {}
+        self._known: dict[str, run.Contents | None] = {}
 
     @classmethod
-    def begin(cls, objects: Objects, after: int = 0) -> "Attempt":
-        """Takes the directory, on the leader, for an attempt numbered higher than `after`."""
+    def begin(cls, objects: Objects, after: int = 0, *, tidy: bool = True) -> "Attempt":
+        """Takes the directory, on the leader, for an attempt numbered higher than `after`.
+
+        With `tidy` it removes what earlier attempts have left unfinished.
+        """
         for _ in range(2):  # A number may be lost to an empty file that a failed call of ours left.
             last = _newest(objects.list(f"{ATTEMPTS}/"))
             holder = Lease(objects, f"{ATTEMPTS}/{last}", limits.ATTEMPT_LEASE)
@@ -43,17 +50,19 @@ class Attempt:
         else:
             raise _in_use(objects)
         try:
-            attempt._take_over()
+            attempt._take_over(tidy)
         except BaseException:
             attempt.lease.release(1)
             raise
         return attempt
 
-    def _take_over(self) -> None:
+    def _take_over(self, tidy: bool) -> None:
         check_conditional_writes(self.objects, self._mark)
         names = self.objects.list(f"{ATTEMPTS}/")
         if not self._is_newest(names):
             raise _in_use(self.objects)
+        if not tidy:
+            return
         run.sweep(self.objects, self.is_current)
         old = [n for n in names if 0 < _newest([n]) < self.number or f"{ATTEMPTS}/debris-" in n]
         self.objects.delete(f"{self.folder}/nothing")  # Only tries the right to delete.
@@ -79,14 +88,27 @@ class Attempt:
     def _is_newest(self, names: list[str]) -> bool:
         return _newest(names) == self.number and self._mark in names
 
-    def prune(self, newest: Checkpoint, keep: int) -> None:
-        """Removes old checkpoints, after the commit of `newest`."""
+    def prune(self, newest: Checkpoint, keep: int | None, notes: dict[str, Any]) -> None:
+        """Removes old checkpoints, after the commit of `newest` with these `notes`."""
         objects = self.objects.with_patience(lambda: min(limits.PRUNE, self.objects.patience()))
-        self._needs[newest.name] = set(newest.files)
+        self._known[newest.name] = run.Contents(set(newest.files), Label.read(notes))
         try:
-            run.prune(objects, newest, keep, lambda: self.is_current(objects), self._needs)
+            run.prune(objects, newest, keep, lambda: self.is_current(objects), self._known)
         except (OutageError, RefusedError) as error:
             log.warning("Could not remove an old checkpoint: %s", error)
+
+
+@contextlib.contextmanager
+def holding(objects: Objects) -> Iterator[None]:
+    """Keeps jobs out of the directory while a command changes it."""
+    try:
+        attempt = Attempt.begin(objects, tidy=False)
+    except RefusedError as error:
+        raise unwritable(objects, error) from None
+    try:
+        yield
+    finally:
+        attempt.lease.release(limits.CLOSING)
 
 
 def check_conditional_writes(objects: Objects, name: str) -> None:
@@ -109,8 +131,12 @@ def unwritable(objects: Objects, error: RefusedError) -> ConfigError:
 
 
 def looks_live(objects: Objects) -> bool:
+    return bool((last := last_lease(objects)) and last.looks_live())
+
+
+def last_lease(objects: Objects) -> Lease | None:
     last = _newest(objects.list(f"{ATTEMPTS}/"))
-    return bool(last) and Lease(objects, f"{ATTEMPTS}/{last}", limits.ATTEMPT_LEASE).looks_live()
+    return Lease(objects, f"{ATTEMPTS}/{last}", limits.ATTEMPT_LEASE) if last else None
 
 
 def _newest(names: list[str]) -> int:

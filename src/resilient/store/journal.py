@@ -118,6 +118,14 @@ def _pages(objects: Objects) -> list[str]:
     return list(filter(_PAGE_NAME.fullmatch, objects.list(f"{FOLDER}/")))
 
 
+def write_all(objects: Objects, events: list[Event]) -> None:
+    """Writes a whole journal, for a copy of a run."""
+    if events:
+        name = f"{FOLDER}/{events[-1]['attempt']:08d}-00000-00000000.jsonl"
+        objects.delete(name)  # A copy that was cut short may have left half of it.
+        objects.create(name, "".join(f"{json.dumps(event)}\n" for event in events).encode())
+
+
 def read(objects: Objects, most: int = MOST_BYTES) -> list[Event]:
     """The events in the journal's last `most` bytes, less any line that is torn or absurd."""
     pages = _read_pages(objects, most)

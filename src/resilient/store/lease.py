@@ -8,6 +8,7 @@ import re
 import secrets
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from resilient.errors import OutageError, RefusedError
@@ -23,6 +24,7 @@ _held: set[str] = set()  # the tokens of this process's leases
 
 class Lease:
     def __init__(self, objects: Objects, folder: str, pace: Pace) -> None:
+        self.news: Callable[[], bytes] = lambda: b"."  # what the next beat says
         self._objects = objects
         self._folder = folder
         self._pace = pace
@@ -57,7 +59,7 @@ class Lease:
         while not self._released.wait(self._pace.beat):
             beats.append(f"{self._folder}/beat-{time.time() * 1000:.0f}")
             with contextlib.suppress(OutageError, RefusedError):
-                self._objects.create(beats[-1], b".", durable=False)
+                self._objects.create(beats[-1], self.news(), durable=False)
                 self._objects.delete(*beats[:-2])
                 del beats[:-2]
 
@@ -101,6 +103,11 @@ class Lease:
         signs = self._signs()
         known = self._known(signs)
         return self._age(signs) < self._pace.silence if known is None else known
+
+    def latest_news(self) -> list[bytes]:
+        """What the last beats say, newest first. One may be half written."""
+        beats = sorted(filter(_BEAT.fullmatch, self._signs()), reverse=True)[:2]
+        return [self._objects.read(f"{self._folder}/{beat}") or b"" for beat in beats]
 
     def holder(self) -> str:
         process = self._process()

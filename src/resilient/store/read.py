@@ -10,9 +10,10 @@ import numpy as np
 
 from resilient.errors import CheckpointError, DamagedCheckpointError
 from resilient.log import listing, log
+from resilient.store import choosing, finite, run, threads
 from resilient.store import manifest as manifests
-from resilient.store import run, threads
 from resilient.store.arrays import OBJECT, Array, Role, leaves
+from resilient.store.choosing import Step
 from resilient.store.manifest import Entry, Manifest, Piece
 from resilient.store.objects import Objects
 from resilient.store.run import Checkpoint
@@ -24,29 +25,16 @@ _MOST_AT_ONCE = 16
 
 
 def load(
-    directory: str | os.PathLike[str], step: int | None = None, *, worker: int = 0
+    directory: str | os.PathLike[str], step: Step = None, *, worker: int = 0
 ) -> dict[str, np.ndarray]:
     """Reads a checkpoint's arrays by name, with no cluster and no TensorFlow.
 
     Args:
         directory: A run directory: a folder, or an `s3://` or `gs://` URL.
-        step: The checkpoint's step. By default, the newest that is whole.
+        step: The checkpoint's step, or "best". By default, the newest that is whole.
         worker: Whose values to give for arrays that differ between workers.
     """
-    objects = run.resolve(directory)
-    for _ in range(4):
-        found = run.checkpoints(objects)
-        try:
-            return _load(objects, found, step, worker)
-        except CheckpointError:
-            if set(found) <= set(run.checkpoints(objects)):  # or a live run pruned as we read
-                raise
-    return _load(objects, run.checkpoints(objects), step, worker)
 
-
-def _load(
-    objects: Objects, found: list[Checkpoint], step: int | None, worker: int
-) -> dict[str, np.ndarray]:
     def read(checkpoint: Checkpoint) -> dict[str, np.ndarray]:
         manifest = checkpoint.manifest()
         if worker not in range(manifest.workers):
@@ -58,20 +46,29 @@ def _load(
         named = (leaf for name, array in arrays.items() for leaf in leaves(name, array.value()))
         return {name: np.array(value) for name, value in named}
 
+    return chosen(run.resolve(directory), step, read)
+
+
+def chosen(objects: Objects, step: Step, read: Callable[[Checkpoint], _Result]) -> _Result:
+    """What `read` makes of the checkpoint that the user has asked for by `step`."""
+    for _ in range(4):
+        found = run.checkpoints(objects)
+        try:
+            return _chosen(objects, found, step, read)
+        except CheckpointError:
+            if set(found) <= set(run.checkpoints(objects)):  # or a live run pruned as we read
+                raise
+    return _chosen(objects, run.checkpoints(objects), step, read)
+
+
+def _chosen(
+    objects: Objects, found: list[Checkpoint], step: Step, read: Callable[[Checkpoint], _Result]
+) -> _Result:
     damaged: dict[Checkpoint, str] = {}
-    wanted = [checkpoint for checkpoint in found if step in (None, checkpoint.step)]
-    if (arrays := newest(wanted, read, damaged)) is not None:
-        return arrays
-    if problems := [f"{checkpoint.name}: {why}" for checkpoint, why in damaged.items()]:
+    if (result := newest(choosing.candidates(objects, found, step), read, damaged)) is None:
+        problems = [f"{checkpoint.name}: {why}" for checkpoint, why in damaged.items()]
         raise CheckpointError(f"No usable checkpoint in {objects}:{listing(problems)}")
-    if found:
-        steps = sorted({checkpoint.step for checkpoint in found})
-        raise CheckpointError(
-            f"{objects} has no checkpoint of step {step!r}. It has steps {steps}."
-        )
-    raise CheckpointError(
-        f"{objects} holds no checkpoint. Give the directory that the run was given."
-    )
+    return result
 
 
 def newest(
@@ -124,10 +121,15 @@ def check_files(checkpoint: Checkpoint, manifest: Manifest) -> None:
     threads.each(check, [f for f, size in manifest.files.items() if size and (f, size) not in ends])
 
 
-def verify(checkpoint: Checkpoint, manifest: Manifest) -> None:
+def verify(checkpoint: Checkpoint, manifest: Manifest) -> bool:
+    """Checks every checksum. Tells whether the arrays that are known to be weights are finite."""
     check_files(checkpoint, manifest)
+    result = True
     for worker in {entry.worker for entry in manifest.arrays}:
-        fetch(checkpoint, [entry for entry in manifest.arrays if entry.worker == worker])
+        arrays = fetch(checkpoint, [entry for entry in manifest.arrays if entry.worker == worker])
+        weights = (name for name, array in arrays.items() if array.role is Role.TRAINABLE)
+        result &= not finite.not_finite(arrays, weights)
+    return result
 
 
 class _Read(NamedTuple):

@@ -1,7 +1,6 @@
 """One survivor's I/O for a rescue. `protocol/rescue.py` says which stage comes when."""
 
 import contextlib
-import sys
 import time
 from collections.abc import Collection
 from typing import Any
@@ -14,8 +13,8 @@ from resilient.log import listing, log
 from resilient.protocol import effects as do
 from resilient.protocol import limits
 from resilient.protocol.rescue import Sight
+from resilient.store import finite, read, run
 from resilient.store import manifest as manifests
-from resilient.store import read, run
 from resilient.store.arrays import Role, Snapshot
 from resilient.store.attempt import Attempt
 from resilient.store.layout import Layout
@@ -68,8 +67,8 @@ class Rescuer:
                     return self._commit(job.drifting)
                 case do.PruneRescue():
                     # A rescue holds no stream iterators, so keep the older checkpoint that does.
-                    keep = sys.maxsize if self._held.common else job.keep
-                    self._attempt.prune(self._committed, keep)
+                    keep = None if self._held.common else job.keep
+                    self._attempt.prune(self._committed, keep, self._notes)
                 case do.CheckWriter():
                     time.sleep(_POLL)
                     return self._lease.is_live()
@@ -162,7 +161,8 @@ class Rescuer:
         sizes = {name: size for share in shares for name, size in share.files.items()}
         draft.write_index(entries, held.arrays | held.common)
         assumed = sorted(_local(held) - drifting) if missing else []
-        fields = held.step, self._size, "rescue", time.time(), entries, sizes, held.notes
+        self._notes = finite.noted(held)
+        fields = held.step, self._size, "rescue", time.time(), entries, sizes, self._notes
         manifest = Manifest(*fields, approximate, assumed)
         # A save of this step that was under way may have ended since, with everyone's values.
         needless = draft.folder.revision and not self._is_worth_saving(held.step)

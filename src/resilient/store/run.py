@@ -8,11 +8,13 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from resilient import hooks
 from resilient.errors import CheckpointError, DamagedCheckpointError, RefusedError
-from resilient.store import journal, threads
+from resilient.store import journal, keeping, threads
 from resilient.store import manifest as manifests
+from resilient.store.keeping import Label, Labelled
 from resilient.store.manifest import Manifest
 from resilient.store.objects import Objects, locate
 
@@ -21,6 +23,8 @@ REPORT = "report.html"
 DRAFT = "draft.json"  # from before the first byte of a save until just after its commit
 PRUNED = "pruned.json"  # from before the first file is deleted
 DAMAGED = "damaged.json"
+ROLLED_BACK = "rolled-back.json"
+METRICS = "metrics.json"  # those that were given after the commit
 
 _FOLDER_NAME = re.compile(r"step-\d{8,}(\.[1-9]\d*)?")
 
@@ -34,6 +38,14 @@ def is_ours(name: str) -> bool:
     """Whether this name in a run directory is one that we write, or that format 1 did."""
     others = journal.FOLDER, journal.FORMAT_1_FILE, ATTEMPTS, REPORT
     return name in others or bool(_FOLDER_NAME.fullmatch(re.sub(r"^damaged-\d+-", "", name)))
+
+
+class Contents(NamedTuple):
+    """What a prune needs to know of a checkpoint."""
+
+    files: set[str]  # those that the manifest lists
+    label: Label
+    has_metrics_file: bool = False
 
 
 @dataclass(frozen=True, order=True)
@@ -67,10 +79,19 @@ class Checkpoint:
             raise DamagedCheckpointError(f"its manifest is that of step {manifest.step}")
         return manifest
 
-    def needed_files(self) -> set[str] | None:
-        """What the manifest lists. None if this release can't read it."""
+    def label(self, manifest: Manifest) -> Label:
+        label = Label.read(manifest.notes)
+        if METRICS not in self.files:
+            return label
+        return label.with_metrics(self.objects.read(self.key(METRICS), manifests.LARGEST))
+
+    def contents(self) -> Contents | None:
+        """None if this release can't read the manifest."""
         try:
-            return set(self.manifest().files) if manifests.FILE in self.files else None
+            if manifests.FILE not in self.files:
+                return None
+            manifest = self.manifest()
+            return Contents(set(manifest.files), self.label(manifest), METRICS in self.files)
         except RefusedError:
             raise
         except CheckpointError:
@@ -78,9 +99,9 @@ class Checkpoint:
 
     def was_committed(self) -> bool:
         """Without the mark of a draft, a missing manifest is damage rather than a cut save."""
-        if self.files & {PRUNED, DAMAGED}:
+        if self.files & {PRUNED, DAMAGED, ROLLED_BACK}:
             return False
-        return DRAFT not in self.files or self.needed_files() is not None
+        return DRAFT not in self.files or self.contents() is not None
 
 
 def folders(objects: Objects, step: int | None = None) -> list[Checkpoint]:
@@ -102,6 +123,17 @@ def checkpoints(objects: Objects, step: int | None = None) -> list[Checkpoint]:
     return [folder for folder in folders(objects, step) if folder.was_committed()]
 
 
+def rolled_back(objects: Objects) -> list[Checkpoint]:
+    """The checkpoints that a rollback has set aside, newest first."""
+    found = (f for f in folders(objects) if not f.files & {PRUNED, DAMAGED})
+    return [folder for folder in found if {ROLLED_BACK, manifests.FILE} <= folder.files]
+
+
+def is_rolled_back(objects: Objects, step: int) -> bool:
+    """Whether a rollback has set aside the last save of this step."""
+    return any(ROLLED_BACK in folder.files for folder in folders(objects, step)[:1])
+
+
 def set_aside(checkpoint: Checkpoint) -> None:
     """Marks a damaged checkpoint, so that it is neither counted as kept, tried nor deleted."""
     if not checkpoint.objects.is_link(checkpoint.name):
@@ -121,34 +153,43 @@ def sweep(objects: Objects, may_delete: Callable[[], bool]) -> None:
 def prune(
     objects: Objects,
     newest: Checkpoint,
-    keep: int,
+    keep: int | None,
     may_delete: Callable[[], bool],
-    needs: dict[str, set[str] | None],
+    known: dict[str, Contents | None],
 ) -> None:
-    """Removes what is older than the `keep` checkpoints, from `newest` back, that have all files.
+    """Removes the checkpoints before `newest` that there is no reason to keep. See `keeping`.
 
-    `may_delete` is as for `sweep`. `needs` remembers `needed_files` by folder between calls.
+    `may_delete` is as for `sweep`. `known` remembers the folders' contents between calls.
     """
-    found = [f for f in folders(objects) if f <= newest and DAMAGED not in f.files]
+    found = [f for f in folders(objects) if f <= newest and not f.files & {DAMAGED, ROLLED_BACK}]
     if not may_delete():
         return
-    unread = [folder for folder in found if not needs.get(folder.name)]
-    listed = threads.each(Checkpoint.needed_files, unread)
-    needs.update(zip((folder.name for folder in unread), listed, strict=True))
+    unread = [f for f in found if _is_news(f, known.get(f.name))]
+    read = threads.each(Checkpoint.contents, unread)
+    known.update(zip((folder.name for folder in unread), read, strict=True))
+    readable = {f: each for f in found if PRUNED not in f.files and (each := known[f.name])}
+    whole = {f: Labelled(f.step, c.label) for f, c in readable.items() if c.files <= f.files}
+    best = readable[newest].label.keep_best if newest in readable else None
+    reasons = dict(zip(whole, keeping.reasons([*whole.values()], keep, best), strict=True))
     kept, marks, old = 0, [], []
     for folder in found:
-        needed = None if PRUNED in folder.files else needs[folder.name]
-        if needed is not None and kept < keep:
-            kept += needed <= folder.files
+        # A checkpoint that lacks a file doesn't count, but stays for as long as a whole one would.
+        lacking = folder not in whole and (keep is None or kept < keep)
+        if folder in readable and (reasons.get(folder) or lacking):
+            kept += folder in whole
             marks += [folder.key(DRAFT)] if DRAFT in folder.files else []
-        elif kept and (needed is not None or _is_debris(folder)):
+        elif kept and (folder in readable or _is_debris(folder)):
             old.append(folder)
     unmarking = threads.start(lambda: objects.delete(*marks))
     for folder in old:
         if not objects.is_link(folder.name):
             _remove(folder)
-        del needs[folder.name]
+        del known[folder.name]
     unmarking.result()
+
+
+def _is_news(folder: Checkpoint, known: Contents | None) -> bool:
+    return known is None or (METRICS in folder.files and not known.has_metrics_file)
 
 
 def _is_debris(folder: Checkpoint) -> bool:
@@ -158,7 +199,7 @@ def _is_debris(folder: Checkpoint) -> bool:
 
 
 def _our_files(folder: Checkpoint) -> list[str]:
-    marks = DRAFT, manifests.FILE
+    marks = DRAFT, METRICS, manifests.FILE
     return [file for file in folder.files if file in marks or manifests.OUR_FILE.fullmatch(file)]
 
 

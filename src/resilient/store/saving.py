@@ -6,11 +6,11 @@ from typing import Any
 
 from resilient import hooks, inexact
 from resilient.errors import OutageError, RefusedError
-from resilient.log import listing
+from resilient.log import listing, log
 from resilient.protocol import effects as do
 from resilient.protocol.messages import Obstacle, Offer, Part, Plan, Saved, Setback
+from resilient.store import finite, threads
 from resilient.store import manifest as manifests
-from resilient.store import threads
 from resilient.store.arrays import Snapshot
 from resilient.store.attempt import Attempt
 from resilient.store.manifest import Entry, Manifest
@@ -27,7 +27,7 @@ _OBSTACLES = {
 
 class Saver:
     def __init__(self, attempt: Attempt, rank: int, size: int) -> None:
-        self._urgent = False
+        self._urgent = self._warned = False
         self._attempt, self._rank, self._size = attempt, rank, size
         self._draft: Draft | None = None
 
@@ -45,7 +45,7 @@ class Saver:
                 case do.Discard() if self._draft:
                     self._draft.discard()
                 case do.Prune():
-                    self._attempt.prune(self._committed, job.keep)
+                    self._attempt.prune(self._committed, job.keep, self._manifest.notes)
         except (RefusedError, OutageError, NameTaken) as error:
             return Setback(_OBSTACLES[type(error)], str(error))
 
@@ -86,16 +86,27 @@ class Saver:
                 writing.result()
             if rank == 0:
                 draft.write_index(common.entries(checksums=False) + own.entries(), arrays)
+            notes = finite.noted(snapshot, self._warn_of_nan) if rank == 0 else {}
             checksums = "".join(common.arrays[name].checksum for name in common.pieces)
         finally:
             writing.exception()  # No write may outlast the report of a failure.
         writing.result()
         hooks.observer.reached("written", step)
         if rank == 0:  # This has no arrays, so that the copy can go as soon as it is written.
-            fields = step, self._size, "", 0, common.entries(), common.sizes, snapshot.notes
+            fields = step, self._size, "", 0, common.entries(), common.sizes, notes
             self._manifest = Manifest(*fields)
         entries = [entry._asdict() for entry in own.entries()]
         return Part(manifests.checksum(checksums.encode()), entries, own.sizes)
+
+    def _warn_of_nan(self, step: int, names: list[str]) -> None:
+        if not self._warned:
+            self._warned = True
+            log.warning(
+                "THE WEIGHTS ARE NOT FINITE: at step %d these hold NaN or infinity:%s\n%s",
+                step,
+                listing(names),
+                finite.way_back(self._attempt.objects),
+            )
 
     def _commit(self, parts: list[Part], kind: str) -> Saved:
         assert self._draft

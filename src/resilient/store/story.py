@@ -9,7 +9,7 @@ from typing import Any
 from resilient.errors import ResilientError
 from resilient.protocol import limits
 from resilient.protocol.messages import History
-from resilient.store import journal
+from resilient.store import journal, run
 from resilient.store.attempt import looks_live
 from resilient.store.journal import Event
 from resilient.store.objects import Objects
@@ -69,7 +69,7 @@ def _attempt(events: list[Event]) -> Summary:
     progress = sorted(
         (event["time"] - number(event, "seconds") - number(event, "idle"), number(event, "step"))
         for event in events
-        if event["event"] in ("train", "save", "exit") and event.get("kind") != "rescue"
+        if event["event"] in ("train", "save", "exit", "beat") and event.get("kind") != "rescue"
         if "train" in last
     )
     end = last.get("failed") or last.get("exit", {})
@@ -141,6 +141,17 @@ def reasons(found: list[Summary]) -> list[dict[str, Any]]:
         {"reason": reason, "message": message, "attempt": number}
         for (reason, message), number in reversed(kept.items())
     ]
+
+
+def state(objects: Objects, found: list[Summary]) -> str:
+    """How a run that is not live has ended."""
+    if run.is_rolled_back(objects, history(found).last_saved):
+        return "rolled back"
+    reason = found[-1].reason if found else "unknown"
+    for newest in run.checkpoints(objects)[:1] if reason == "finished" else ():
+        if (contents := newest.contents()) and contents.label.finite is False:
+            return "not finite"
+    return {"finished": "finished", "error": "failed"}.get(reason, "interrupted")
 
 
 def note_failure(location: str, why: str) -> None:

@@ -1,0 +1,1 @@
+"""`Loop.epochs` and `Loop.batches`. Nothing here is public."""

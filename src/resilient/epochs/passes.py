@@ -1,0 +1,212 @@
+"""One pass over the data of `Loop.batches`, which can go on in the middle after a restart.
+
+An input that is in the state is restored with it. Any other data is read again: first the passes
+of earlier epochs, which move its shuffles on, and then the batches of this one that are done.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import msgspec
+import tensorflow as tf
+
+from resilient import inexact
+from resilient.engine.engine import Engine
+from resilient.epochs.origin import Origin
+from resilient.errors import CheckpointError
+from resilient.inexact import Reason
+from resilient.log import log
+from resilient.progress import progress
+from resilient.protocol.messages import Names
+from resilient.runtime import feed
+from resilient.store.manifest import checksum
+
+_ALL = 1 << 40  # stands for "to its end" in a count of batches
+
+
+class Pass(Protocol):
+    def has(self, count: int) -> bool:
+        """Whether the epoch has this many more batches. All workers get the same answer."""
+
+    def take(self) -> Any: ...
+
+    def end(self) -> None:
+        """The epoch takes no more of its batches."""
+
+
+class SavedPass:
+    """Over an input from `resilient.data` that is in the state."""
+
+    def __init__(self, data: feed.Input) -> None:
+        self._data = data
+        self._left = data._batches_left()  # None if it must look ahead to know
+        if not self.has(1):
+            next(data, None)  # A stream begins its next epoch by raising StopIteration.
+
+    def has(self, count: int) -> bool:
+        with feed.unwatched():
+            return self._data._has(count) if self._left is None else self._left >= count
+
+    def take(self) -> Any:
+        self._left = self._left and self._left - 1
+        return next(self._data)
+
+    def end(self) -> None:
+        pass
+
+
+class History(msgspec.Struct):
+    """The finished passes over one dataset that the script keeps from epoch to epoch."""
+
+    first: str  # The fingerprint of its very first batch tells the dataset after a restart.
+    latest: str  # that of the first batch of its latest pass
+    passes: list[list[int]] = []  # [batches drawn, how many passes in a row drew that many]
+
+
+class Reading(msgspec.Struct):
+    """What a checkpoint holds about data that is read again."""
+
+    replicas: list[int] = []  # who read it: [workers, replicas]
+    first: str = ""  # the fingerprint of the first batch of the pass under way
+    histories: list[History] = []
+
+
+class Replayer:
+    """Begins the passes over data that is not in the state."""
+
+    def __init__(self, engine: Engine, reading: Reading) -> None:
+        self._engine, self.reading = engine, reading
+        self._starting = True
+        self._unclaimed = list(reading.histories)  # those of earlier starts
+        self._known: dict[int, tuple[Any, History]] = {}  # by the id of what lasts of a dataset
+
+    def begin(self, origin: Origin, done: int) -> "ReadPass":
+        """Gives the pass of this epoch, with its first `done` batches behind it."""
+        current, first = self._open(origin.data)
+        anchor, reading = origin.lasting, self.reading
+        replicas = [self._engine.size, origin.replicas]
+        comparable = reading.replicas in ([], replicas)  # Other replicas get other parts.
+        history = None
+        if anchor is not None and id(anchor) in self._known:
+            history = self._known[id(anchor)][1]
+        elif anchor is not None:
+            if history := self._claim(first if comparable else None):
+                history.first = first
+                self._replay(origin.data, current, history, check=comparable)
+                current, first = self._open(origin.data)
+            else:
+                if self._unclaimed and anchor is not origin.data and origin.is_new:
+                    _report_other_input("its order in the earlier epochs is unknown")
+                history = History(first, first)
+            self._known[id(anchor)] = anchor, history
+        if done and comparable and first != reading.first:
+            _report_other_input("this epoch begins with another batch than before")
+        with progress("Skipping input", done, quiet=True) as report:
+            for count in range(done):
+                if not self._skip(current):
+                    raise _shorter()
+                report(count + 1)
+        if done and not current.has(1):
+            raise _shorter()
+        current.on_end = lambda drawn: self._note(history, first, drawn)
+        reading.first, reading.replicas, self._starting = first, replicas, False
+        return current
+
+    def _open(self, data: Any) -> tuple["ReadPass", str]:
+        current = ReadPass(data)
+        mine = feed.fingerprint([current.peek()])
+        everyone = [each.names[0] for each in self._engine.share(Names([mine]))]
+        return current, checksum("".join(everyone).encode())
+
+    def _claim(self, first: str | None) -> History | None:
+        """With None, the batches can't be compared, and the data is taken to be the latest."""
+        found = [each for each in self._unclaimed if first in (None, each.first)][-1:]
+        self._unclaimed = [each for each in self._unclaimed if not found or each is not found[0]]
+        return found[0] if found else None
+
+    def _replay(self, data: Any, current: "ReadPass", history: History, *, check: bool) -> None:
+        """`current` is the first of the passes."""
+        counts = [drawn for drawn, times in history.passes for _ in range(times)]
+        first = history.first
+        if isinstance(data, feed.Input):
+            log.warning("Reading the input again from its start. Add it to state to spare that.")
+        with progress("Reading earlier epochs again", len(counts), quiet=True) as report:
+            for number, count in enumerate(counts):
+                if number:
+                    current, first = self._open(data)
+                while current.drawn < count and self._skip(current):
+                    pass
+                report(number + 1)
+        if check and first != history.latest:
+            _report_other_input("the last epoch began with another batch when it was read again")
+
+    def _skip(self, current: "ReadPass") -> bool:
+        if not current.has(1):
+            return False
+        current.take()
+        # Later, a save at this boundary would hold what the code before the batches has done.
+        if self._starting:
+            self._engine.pause()
+        return True
+
+    def _note(self, history: History | None, first: str, drawn: int) -> None:
+        if history:
+            history.latest = first
+            if history.passes and history.passes[-1][0] == drawn:
+                history.passes[-1][1] += 1
+            else:
+                history.passes.append([drawn, 1])
+            others = [each for each in self.reading.histories if each is not history]
+            self.reading.histories = [*others, history]
+
+
+class ReadPass:
+    """Over an iterator of its own, from which it draws ahead."""
+
+    def __init__(self, data: Any) -> None:
+        self.drawn = 0
+        self.on_end: Callable[[int], None] | None = None
+        self._ahead: deque[Any] = deque()
+        with feed.unwatched():
+            count = data._batches_left() if isinstance(data, feed.Input) else None
+            self._iterator: Iterator[Any] = itertools.islice(data, count)
+
+    def has(self, count: int) -> bool:
+        with feed.unwatched():
+            while len(self._ahead) < count and self.drawn < _ALL:
+                try:
+                    self._ahead.append(next(self._iterator))
+                    self.drawn += 1
+                except (StopIteration, tf.errors.OutOfRangeError):
+                    self.drawn = _ALL
+        return len(self._ahead) >= count
+
+    def peek(self) -> Any:
+        return self._ahead[0] if self.has(1) else ()
+
+    def take(self) -> Any:
+        return self._ahead.popleft()
+
+    def end(self) -> None:
+        if self.on_end:
+            self.on_end(self.drawn)
+        self._ahead.clear()
+        self._iterator = iter(())
+
+
+def _report_other_input(sign: str) -> None:
+    inexact.report(
+        Reason.OTHER_INPUT,
+        f"THIS RESUME IS NOT EXACT: the data of loop.batches() differs, as {sign}. Records may be "
+        "repeated or missed. Keep the batch size, seed every shuffle and generator, and let no "
+        "other code read the training dataset; or use resilient.data.",
+    )
+
+
+def _shorter() -> CheckpointError:
+    return CheckpointError(
+        "The data of loop.batches() has fewer batches than when the checkpoint was saved, so its "
+        "position means nothing. Put the data back as it was, or use a new run directory."
+    )
