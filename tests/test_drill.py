@@ -51,6 +51,15 @@ def test_a_good_script_passes_at_a_capped_step_and_its_directory_is_untouched(dr
     assert "faults: 2; restarts: 2" in output and "all state equal" in output
 
 
+def test_a_module(drill, script):
+    Path("package").mkdir()
+    Path("package/sibling.py").write_text("amount = 2.0")
+    body = looping(script, "amount").read_text()
+    Path("package/__main__.py").write_text(f"from .sibling import amount\n{body}")
+    code, output = drill(*ONE, "-m", "package", "--workers=its own")
+    assert code == 0 and "faults: 1; restarts: 1" in output
+
+
 def test_a_counter_outside_state(drill, script):
     code, output = drill(*ONE, "--keep=kept", looping(script, "count"))
     [resumed] = {int(p.name[5:]) for p in Path("kept").glob("*/interrupted/run/step-*")} - {1, 12}

@@ -1,4 +1,5 @@
 """usage: resilient drill [--workers N] [OPTIONS] SCRIPT [ARGS]
+       resilient drill [--workers N] [OPTIONS] -m MODULE [ARGS]
 
 Answers "will my script really resume?". Runs it undisturbed, and again under SIGTERMs and
 SIGKILLs, in scratch run directories, and compares the final state. Exits with 0 or 1.
@@ -13,6 +14,7 @@ from pathlib import Path
 
 from absl import flags
 
+from resilient.cli import program
 from resilient.cli.display import Display
 from resilient.errors import ConfigError
 from resilient.launch.process import Message
@@ -31,11 +33,11 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_integer("seed", 0, "Chooses the faults' steps and workers.", **to)
     flags.DEFINE_float("tolerance", 0, "Absolute and relative, for floats.", lower_bound=0, **to)
     flags.DEFINE_string("keep", None, "Keep the runs, in a new folder inside this one.", **to)
+    program.define(values, __name__)
 
 
-def main(values: flags.FlagValues, argv: list[str]) -> int:
-    if not argv:
-        raise flags.Error("Name the script to drill.")
+def main(values: flags.FlagValues, positional: list[str]) -> int:
+    argv = program.python_arguments(values, positional)
     if not values.faults or not set(values.faults) <= _drill.SIGNALS.keys():
         raise flags.Error("--faults takes term, kill, or term,kill.")
     with contextlib.ExitStack() as stack:

@@ -1,4 +1,5 @@
 """usage: resilient run [--workers N] [--cold] [--hosts LIST --rank R] SCRIPT [ARGS]
+       resilient run [OPTIONS] -m MODULE [ARGS]
 
 Runs a Python script on N local workers, and restarts them when they are interrupted.
 On several hosts, start it once on each: with --hosts, or under a scheduler.
@@ -13,6 +14,7 @@ import signal
 
 from absl import flags
 
+from resilient.cli import program
 from resilient.cli.display import Display
 from resilient.cluster import Cluster
 from resilient.launch.parent import NOTICES
@@ -28,11 +30,11 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("hosts", None, "All hosts, such as a,b or n[1-4].", flag_values=values)
     flags.DEFINE_integer("rank", None, "This host's place in --hosts.", flag_values=values)
     flags.DEFINE_bool("cold", False, "Import TensorFlow anew at each restart.", flag_values=values)
+    program.define(values, __name__)
 
 
-def main(values: flags.FlagValues, argv: list[str]) -> int:
-    if not argv:
-        raise flags.Error("Name the script to run.")
+def main(values: flags.FlagValues, positional: list[str]) -> int:
+    argv = program.python_arguments(values, positional)
     hosts = os.environ.get("RESILIENT_HOSTS", "") if values.hosts is None else values.hosts
     if not hosts.strip() and (values.hosts is not None or values.rank):
         raise flags.Error("--hosts must list all hosts, such as a,b or n[1-4].")

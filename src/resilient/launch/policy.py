@@ -26,6 +26,7 @@ class Tally:
     restored: int = 0
     saved: int = 0
     noticed: set[int] = field(default_factory=set)  # the workers, of any host, that got a notice
+    missing: str = ""  # why a worker could not find the module to run, if one could not
     _in_loop: set[int] = field(default_factory=set)
     _restored: dict[int, int] = field(default_factory=dict)
     _left_loop: set[int] = field(default_factory=set)
@@ -47,6 +48,8 @@ class Tally:
                 self._left_loop.add(rank)
                 if message["reason"] in ("preempted", "lost"):
                     self.restart_code = message["code"]
+            case "missing":
+                self.missing = message["reason"]
             case "ended":
                 self.codes[rank] = message["code"]
 

@@ -1,4 +1,4 @@
-"""Runs a script in a forked process as `python script.py` would, from its start to its exit."""
+"""Runs a script in a forked process as `python` would, from its start to its exit."""
 
 import atexit
 import builtins
@@ -8,6 +8,7 @@ import gc
 import importlib.machinery
 import io
 import os
+import runpy
 import sys
 import threading
 import types
@@ -17,10 +18,16 @@ from itertools import chain, compress, starmap, tee
 from pathlib import Path
 from typing import Any
 
+MODULE_FLAG = "-m"
+
 _FILE = io.IOBase.__base__ or io.IOBase  # the C class: the abstract one is slow to test for
 _CODE = types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type
 _frozen_files: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _keep_alive: list[types.ModuleType] = []
+
+
+class MissingModuleError(Exception):
+    """What follows `-m` names no module that can be run."""
 
 
 @contextlib.contextmanager
@@ -48,29 +55,56 @@ def _subclasses(kind: type) -> Iterator[type]:
 
 
 def run(argv: list[str], *, quick_exit: bool) -> None:
-    """Unlike `runpy`, leaves `__main__` in place for threads and `atexit`."""
-    path = os.path.abspath(argv[0])
+    """Does what `python *argv` does, where `argv` begins with a path, or with `-m` and a name.
+
+    Unlike `runpy`, it leaves `__main__` in place for threads and `atexit`.
+    """
     main = types.ModuleType("__main__")
-    vars(main).update(__file__=path, __cached__=None, __builtins__=builtins)
-    main.__loader__ = importlib.machinery.SourceFileLoader("__main__", path)
+    vars(main).update(__builtins__=builtins, __annotations__={})
     _keep_alive.append(sys.modules.pop("__main__"))
     inherited = set(sys.modules)
     sys.modules["__main__"] = main
-    sys.argv[:] = argv
-    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
-    code = _execute(path, main)
+    code = _execute(argv, main)
     del main
     if quick_exit and "tensorflow" in sys.modules:
         _exit_quickly(code, inherited)
     sys.exit(code)
 
 
-def _execute(path: str, main: types.ModuleType) -> int:
+def _load_file(argv: list[str], main: types.ModuleType) -> types.CodeType:
+    path = os.path.abspath(argv[0])
+    sys.argv[:] = argv
+    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+    loader = importlib.machinery.SourceFileLoader("__main__", path)
+    vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+    return compile(Path(path).read_bytes(), path, "exec", dont_inherit=True)
+
+
+def _load_module(argv: list[str], main: types.ModuleType) -> types.CodeType:
+    """Imports the packages above the module, which see "-m" as `sys.argv[0]`, as in Python."""
+    flag, name, *arguments = argv
+    sys.argv[:] = flag, *arguments
+    if not os.environ.get("PYTHONSAFEPATH"):
+        sys.path.insert(0, os.getcwd())
+    # This is the search that `python -m` and `pdb -m` make. It has no public name.
+    _, spec, code = runpy._get_module_details(name, MissingModuleError)  # type: ignore[attr-defined]
+    sys.argv[0] = spec.origin
+    vars(main).update(__file__=spec.origin, __cached__=spec.cached, __loader__=spec.loader)
+    vars(main).update(__package__=spec.parent, __spec__=spec)
+    return code
+
+
+def _execute(argv: list[str], main: types.ModuleType) -> int:
+    load = _load_module if argv[0] == MODULE_FLAG else _load_file
     try:
         try:
-            exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
+            exec(load(argv, main), vars(main))
+        except MissingModuleError:
+            raise
         except Exception as error:
-            trace = error.__traceback__ and error.__traceback__.tb_next  # less our own frame
+            trace = error.__traceback__
+            while trace and trace.tb_frame.f_globals is globals():  # Leave out our own frames.
+                trace = trace.tb_next
             sys.excepthook(type(error), error.with_traceback(trace), trace)
             return 1
     except SystemExit as request:

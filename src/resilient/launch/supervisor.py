@@ -13,6 +13,7 @@ from resilient.errors import ConfigError
 from resilient.launch.placement import Placement
 from resilient.launch.policy import FRUITLESS_RESTARTS, Outcome, Tally
 from resilient.launch.process import Message, Parent, WorkerProcess
+from resilient.launch.script import MODULE_FLAG
 from resilient.launch.worker import Request
 from resilient.protocol import limits
 from resilient.protocol.messages import Recurs
@@ -27,7 +28,7 @@ class Supervisor:
     def __init__(self, argv: Sequence[str], workers: int, env: Mapping[str, str] | None = None):
         if not isinstance(workers, int) or workers < 1:
             raise ConfigError(f"The number of workers must be 1 or more, not {workers!r}.")
-        if not Path(argv[0]).is_file():
+        if argv[0] != MODULE_FLAG and not Path(argv[0]).is_file():
             raise ConfigError(f"There is no script at {argv[0]}. Give the path of a Python file.")
         self.size = workers
         self.placement = Placement(workers)
@@ -116,6 +117,12 @@ class Supervisor:
                 for worker in self.workers:
                     worker.send_signal(signal.SIGKILL)
                     worker.close()
+        if tally.missing:
+            raise ConfigError(
+                f"Can't run the module {self._argv[1]!r}: {tally.missing.rstrip('.')}.\nGive a "
+                "dotted name, such as package.train, of a module or of a package with a "
+                "__main__.py. It must be installed, in the working directory, or on PYTHONPATH."
+            )
         return tally
 
     def _post(self, rank: int, message: Message) -> None:

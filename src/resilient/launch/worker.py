@@ -1,4 +1,4 @@
-"""Turns a forked process into `python script.py`, with a line to the launcher."""
+"""Turns a forked process into a worker that runs the script, with a line to the launcher."""
 
 import contextlib
 import faulthandler
@@ -123,4 +123,8 @@ def run(
     hooks.observer = reporter = _Reporter(channel, hurry, request)
     if request.learn:
         reporter.watch = imports.Watch(preloaded, reporter.recorded)
-    script.run(request.argv, quick_exit=request.learn or bool(preloaded.imports))
+    try:
+        script.run(request.argv, quick_exit=request.learn or bool(preloaded.imports))
+    except script.MissingModuleError as error:  # The launcher says so, once for all workers.
+        reporter.recorded({"event": "missing", "reason": str(error)})
+        sys.exit(1)
