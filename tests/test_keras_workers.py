@@ -215,3 +215,23 @@ def test_other_kinds_of_keras_still_fit(script, env):
     """)
     run = testing.run(path, workers=1, cold=True, env=env)
     assert run.exit_code == 0, run.output
+
+
+@pytest.mark.long
+def test_our_functions_are_not_traced_again_and_again(script):
+    """TensorFlow warns when 5 of the last 10 calls of one piece of code had to trace it."""
+    path = script("""
+        import keras
+        strategy = resilient.init()
+        x = np.ones((8, 2), "float32")
+        with strategy.scope():
+            model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)])
+        rows = tf.data.Dataset.from_tensor_slices((x, x)).filter(lambda *_: True).batch(4)
+        for number in range(5):
+            with strategy.scope():
+                model.compile("sgd", "mse")
+            protection = resilient.keras.PreemptionCheckpoint(f"run-{number}")
+            model.fit(rows, steps_per_epoch=1, callbacks=[protection], verbose=0)
+    """)
+    run = testing.run(path)
+    assert run.exit_code == 0 and "retracing" not in run.output, run.output

@@ -1,6 +1,7 @@
 """A Keras 3 model's `train_function` and `test_function` under a multi-worker strategy."""
 
 import contextlib
+import functools
 import inspect
 import itertools
 import re
@@ -42,11 +43,20 @@ def from_parts(strategy: Any, parts: Sequence[Any]) -> Any:
     )
 
 
+@functools.cache
+def _gatherer(strategy: Any) -> Callable[[Any], Any]:
+    """One graph for all calls. Outside a graph, `strategy.gather` traces a new one each time."""
+    function = tf.function(
+        lambda mine: strategy.gather(from_parts(strategy, [mine]), 0), autograph=False
+    )
+    return function.get_concrete_function(tf.TensorSpec([None], tf.int64))
+
+
 def gather(strategy: Any, numbers: Any) -> list[np.ndarray]:
     """Each replica's list of whole numbers, worker 0's first."""
     mine = tf.constant([len(numbers), *numbers], tf.int64)
     with feed.unwatched():
-        rest, lists = strategy.gather(from_parts(strategy, [mine]), 0).numpy(), []
+        rest, lists = _gatherer(strategy)(mine).numpy(), []
     while len(rest):
         lists.append(rest[1 : 1 + rest[0]])
         rest = rest[1 + rest[0] :]
@@ -61,9 +71,10 @@ def _share(strategy: Any, value: Any) -> list[Any]:
 
 def make_reader() -> Callable[[Iterator[Any]], Iterator[Any]]:
     """Draws from a distributed iterator in a graph, which is several times as fast as `next`."""
-    draw = tf.function(lambda iterator: iterator.get_next_as_optional(), autograph=False)
+    function = tf.function(lambda iterator: iterator.get_next_as_optional(), autograph=False)
 
     def drawn(iterator: Iterator[Any]) -> Iterator[Any]:
+        draw = function.get_concrete_function(iterator)  # Only the first pass has to trace.
         while (batch := draw(iterator)).has_value():
             yield batch.get_value()
 
