@@ -15,7 +15,8 @@ class _Handler(logging.Handler):
     """absl's handler, less its complaint in scripts that parse no flags."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if hooks.observer.quiet and record.levelno < logging.WARNING:
+        common_news = record.levelno < logging.WARNING and not hasattr(record, "only_here")
+        if hooks.observer.quiet and common_news:
             return
         handler = absl_logging.get_absl_handler()
         if flags.FLAGS.is_parsed():
@@ -36,6 +37,11 @@ if log.level == logging.NOTSET:
 @functools.cache
 def warn_once(message: str) -> None:
     log.warning("%s", message, stacklevel=2)
+
+
+def info_only_here(message: str) -> None:
+    """Logs news that other workers don't have, which the launcher then shows for any worker."""
+    log.info("%s", message, extra={"only_here": True}, stacklevel=2)
 
 
 def listing(lines: list[str], limit: int = 20) -> str:

@@ -16,9 +16,11 @@ from absl import flags
 
 from resilient.cli import program
 from resilient.cli.display import Display
+from resilient.cli.repeats import Repeats
 from resilient.cluster import Cluster
 from resilient.launch.parent import NOTICES
 from resilient.launch.placement import Placement
+from resilient.launch.policy import Tally
 from resilient.launch.process import Message, Parent
 from resilient.launch.supervisor import Supervisor
 from resilient.launch.warm import Starter
@@ -57,6 +59,10 @@ class _Launcher(Supervisor):
         self.display = Display()
         self.starter = Starter(workers, self.say, warm=not cold)
 
+    def attempt(self) -> Tally:
+        self._repeats = Repeats(self.placement.ranks)
+        return super().attempt()
+
     def parent(self) -> Parent:
         return self.starter.parent()
 
@@ -66,8 +72,10 @@ class _Launcher(Supervisor):
     def heard(self, rank: int, message: Message) -> None:
         self.starter.heard(rank, message)
         if message["event"] == "line":
-            name, stream, text = self.placement.ranks[rank], message["stream"], message["text"]
-            self.display.worker_line(name, stream, text)
+            name, stream = self.placement.ranks[rank], message["stream"]
+            for text in self._repeats.news(name, stream, message["text"]):
+                for line in text.split("\n"):
+                    self.display.worker_line(name, stream, line)
         elif rank == 0:
             self.display.follow(message)
 

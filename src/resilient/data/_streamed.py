@@ -10,7 +10,7 @@ from resilient.data import _batches
 from resilient.data._pipeline import Pipeline
 from resilient.errors import CheckpointError, ConfigError
 from resilient.keras.distribute import internals
-from resilient.log import log
+from resilient.log import info_only_here, log
 from resilient.progress import progress
 from resilient.runtime import strategy
 from resilient.runtime.feed import Input, fingerprint
@@ -154,10 +154,9 @@ class Streamed(Input):
             batches = batches + [_batches.empty(self._pipeline.spec)] * missing
             if not self._padded:
                 self._padded = True
-                log.info(
-                    "Worker %d has run out of input before the epoch's end. Until then, its "
-                    "replicas get empty batches.",
-                    self._rank,
+                info_only_here(
+                    f"Worker {self._rank} has run out of input before the epoch's end. Until then, "
+                    "its replicas get empty batches."
                 )
         if self._replicas == 1:
             return batches[0]  # Plain tensors suit any code.

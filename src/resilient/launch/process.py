@@ -2,13 +2,16 @@
 
 import contextlib
 import dataclasses
+import fcntl
 import json
+import locale
 import os
+import select
 import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import psutil
@@ -20,6 +23,7 @@ from resilient.protocol import limits
 
 Message = dict[str, Any]
 
+_LARGEST_PACKET = 1 << 16  # A read that asks for less than a packet loses the rest of it.
 _OUTPUT_SECONDS = 1.0  # A process that left the worker's group may hold its output open.
 
 
@@ -73,7 +77,10 @@ class Parent:
 
 
 class WorkerProcess:
-    """Passes all that a worker says to `post`, from threads. The last message is "ended"."""
+    """Passes all that a worker says to `post`, from threads. The last message is "ended".
+
+    A "line" from stderr holds all the lines of one write, such as a whole warning.
+    """
 
     def __init__(self, parent: Parent, request: Request, post: Callable[[Message], None]) -> None:
         self.pid: int | None = None
@@ -81,7 +88,7 @@ class WorkerProcess:
         self._post = post
         self._channel, channel = socket.socketpair()
         hurry, self._hurry = os.pipe()
-        status, stdout, stderr = os.pipe(), os.pipe(), os.pipe()
+        status, stdout, stderr = os.pipe(), os.pipe(), _packet_pipe()
         theirs = [status[1], channel.detach(), hurry, stdout[1], stderr[1]]
         try:
             parent.fork(theirs)
@@ -90,8 +97,8 @@ class WorkerProcess:
                 os.close(descriptor)
         self._readers = [
             _thread(self._talk, request),
-            _thread(self._relay, stdout[0], "stdout"),
-            _thread(self._relay, stderr[0], "stderr"),
+            _thread(self._relay, _lines(stdout[0]), "stdout"),
+            _thread(self._relay, _writes(stderr[0]), "stderr"),
         ]
         self._forked = threading.Event()
         _thread(self._await_end, status[0])
@@ -129,10 +136,10 @@ class WorkerProcess:
                 if line.endswith(b"\n"):
                     self._post(json.loads(line))
 
-    def _relay(self, descriptor: int, stream: str) -> None:
-        with open(descriptor, errors="replace", newline="\n") as lines:
-            for line in lines:
-                self._post({"event": "line", "stream": stream, "text": line.removesuffix("\n")})
+    def _relay(self, output: Iterator[bytes], stream: str) -> None:
+        for content in output:
+            text = content.decode(locale.getpreferredencoding(False), "replace")
+            self._post({"event": "line", "stream": stream, "text": text.removesuffix("\n")})
 
     def _await_end(self, descriptor: int) -> None:
         with open(descriptor) as lines:
@@ -143,6 +150,36 @@ class WorkerProcess:
         for reader in self._readers:
             reader.join(_OUTPUT_SECONDS)
         self._post({"event": "ended", "code": self.code})
+
+
+def _packet_pipe() -> tuple[int, int]:
+    """A pipe that never joins two writes in one read. A system without those gives a plain one."""
+    read, write = os.pipe()
+    with contextlib.suppress(OSError, AttributeError):
+        fcntl.fcntl(write, fcntl.F_SETFL, os.O_DIRECT)
+    return read, write
+
+
+def _lines(descriptor: int) -> Iterator[bytes]:
+    with open(descriptor, "rb") as lines:
+        yield from lines
+
+
+def _writes(descriptor: int) -> Iterator[bytes]:
+    """The whole lines of each write to a packet pipe."""
+    pending, more = bytearray(), select.poll()
+    more.register(descriptor, select.POLLIN)
+    with open(descriptor, "rb", buffering=0) as pipe:
+        while packet := pipe.read(_LARGEST_PACKET):
+            pending += packet
+            goes_on = len(packet) == select.PIPE_BUF and more.poll(0)  # A long write is split.
+            if goes_on and len(pending) < _LARGEST_PACKET:
+                continue
+            if end := pending.rfind(b"\n") + 1:
+                yield bytes(pending[:end])
+                del pending[:end]
+    if pending:
+        yield bytes(pending)
 
 
 def _thread(target: Callable[..., None], *args: Any) -> threading.Thread:

@@ -13,7 +13,7 @@ import tensorflow as tf
 from resilient import hooks
 from resilient.cluster import Cluster, network, slurm
 from resilient.errors import RESTART_CODE, ConfigError, Preempted
-from resilient.log import log
+from resilient.log import info_only_here, log
 from resilient.notices import signals
 from resilient.protocol import limits
 from resilient.runtime import devices, private, rendezvous, splitting
@@ -105,7 +105,7 @@ def _join(cluster: Cluster, timeout: float) -> tf.distribute.MultiWorkerMirrored
 
 def _leave_if_noticed() -> None:
     if signals.inbox and time.monotonic() > signals.inbox[0].received + limits.JOIN_AFTER_NOTICE:
-        log.info("Notice received before all workers had joined; there is nothing to save.")
+        info_only_here("Notice received before all workers had joined; there is nothing to save.")
         raise Preempted(RESTART_CODE)
 
 
