@@ -117,7 +117,7 @@ def test_a_real_error_is_not_restarted():
 
 @pytest.mark.parametrize(
     "arguments, message",
-    [([], "Name the script"), (["nope.py"], "no script at"), (["--workers=0", "x"], "workers")],
+    [([], "Name the script"), (["nope.py"], "No such file"), (["--workers=0", "x"], "workers")],
 )
 def test_bad_command_lines(arguments, message):
     result = subprocess.run([*RUN, *arguments], capture_output=True, text=True, timeout=60)

@@ -86,7 +86,7 @@ def test_workers_that_were_never_connected_are_refused(toy):
 
 def test_an_unwritable_directory(toy):
     Path("file").touch()  # Permissions wouldn't stop root.
-    assert_refused(toy(directory="file/run"), "can't be written to", "Not a directory")
+    assert_refused(toy(directory="file/run"), "as the run directory", "Not a directory")
 
 
 def test_a_directory_that_is_not_shared(toy):

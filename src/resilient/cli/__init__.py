@@ -1,12 +1,19 @@
-"""The `resilient` command. Each subcommand is a module with `define(flags)` and `main`."""
+"""The `resilient` command. Each subcommand is a module with `define(flags)` and `main`.
+
+A subcommand need not catch errors. It passes a run directory through `locate`, and uses any other
+path inside `paths.using`. Their errors, and any that the storage raises later, end as messages.
+"""
 
 import importlib
+import io
+import os
 import sys
 from typing import NoReturn
 
 from absl import flags
 
-from resilient.errors import ResilientError
+from resilient import paths
+from resilient.errors import OutageError, RefusedError, ResilientError
 
 _COMMANDS = {
     "run": "Run a script on several workers, and restart them when they are interrupted",
@@ -27,6 +34,8 @@ def main() -> NoReturn:
         text = f"usage: resilient COMMAND [--help]\n{rows}"
         print(text, file=sys.stdout if asked else sys.stderr)
         sys.exit(0 if asked else 1)
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # A path may be any bytes.
     command = importlib.import_module(f"resilient.cli.{name}")
     values = flags.FlagValues()
     # What follows a script's name is the script's.
@@ -41,5 +50,20 @@ def main() -> NoReturn:
         sys.exit(command.main(values, positional))
     except flags.Error as error:
         sys.exit(f"resilient {name}: {error}\nSee `resilient {name} --help`.")
-    except ResilientError as error:
-        sys.exit(f"resilient {name}: {error}")
+    except (ResilientError, OSError) as error:
+        sys.exit(f"resilient {name}: {_explain(error)}")
+
+
+def _explain(error: ResilientError | OSError) -> str:
+    """Adds a remedy to the errors that have only a cause."""
+    match error:
+        case OSError(filename=str() | bytes() | os.PathLike() as path):
+            return f"Can't use {paths.quoted(os.fsdecode(path))}: {paths.explain(error)}"
+        case RefusedError():
+            return (
+                f"{error}.\nCheck the path, that you may read and write there, and that there is "
+                "room. For a bucket, check that it exists, and the credentials."
+            )
+        case OutageError():
+            return f"{error}.\nCheck the mount, or the bucket's endpoint, and try again."
+    return str(error)

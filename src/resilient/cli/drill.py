@@ -14,11 +14,13 @@ from pathlib import Path
 
 from absl import flags
 
+from resilient import paths
 from resilient.cli import program
 from resilient.cli.display import Display
 from resilient.errors import ConfigError
 from resilient.launch.process import Message
 from resilient.launch.warm import Starter
+from resilient.store.objects import is_url, locate
 from resilient.testing import _drill
 from resilient.testing._drill import Drill
 from resilient.testing._verdict import verdict
@@ -74,8 +76,9 @@ def main(values: flags.FlagValues, positional: list[str]) -> int:
 def _scratch(keep: str | None, stack: contextlib.ExitStack) -> Path:
     if keep is None:
         return Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="resilient-drill-")))
-    try:
-        Path(keep).mkdir(parents=True, exist_ok=True)
-        return Path(tempfile.mkdtemp(prefix="drill-", dir=keep)).resolve()
-    except OSError as error:
-        raise ConfigError(f"Can't keep the runs in {keep} ({error}).") from error
+    role = "the folder for --keep"
+    if is_url(folder := locate(keep, role)):
+        raise ConfigError("A drill can't keep its runs in a bucket. Give --keep a local folder.")
+    with paths.using(keep, role):
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        return Path(tempfile.mkdtemp(prefix="drill-", dir=folder))

@@ -6,12 +6,13 @@ Writes one self-contained HTML page on a run: its progress, and where its time w
 import html
 import io
 import itertools
-from pathlib import Path
+import os
 from typing import Any
 
 from absl import flags
 from matplotlib.figure import Figure
 
+from resilient import paths
 from resilient.cli import status
 from resilient.errors import ConfigError, RefusedError
 from resilient.store import journal, story
@@ -40,22 +41,34 @@ def main(values: flags.FlagValues, arguments: list[str]) -> int:
     if not events:
         raise ConfigError(f"{path} has no journal, so there is nothing to plot.")
     page = _page(path, events).encode(errors="replace")
-    output = values.output or f"{path}/{REPORT}"
-    try:
-        if not values.output:
-            old = path.read(REPORT, _LARGEST_PAGE)
-            if old is not None and _MARK.encode() not in old:
-                raise ConfigError(f"{output} is someone else's file. Choose another with --output.")
-            _replace(path, REPORT, page)
-        elif is_url(location := locate(output)):
-            folder, _, name = location.rpartition("/")
-            _replace(Objects.at(locate(folder)), name, page)
-        else:
-            Path(output).write_bytes(page)
-    except (OSError, RefusedError) as error:
-        raise ConfigError(f"Can't write {output} ({error}). Choose another --output.") from error
-    print(output)
+    if values.output is None:
+        print(_write_in_run(path, page))
+    else:
+        _write(values.output, page)
+        print(values.output)
     return 0
+
+
+def _write_in_run(path: Objects, page: bytes) -> str:
+    output = f"{path}/{REPORT}"
+    try:
+        old = path.read(REPORT, _LARGEST_PAGE)
+        if old is not None and _MARK.encode() not in old:
+            raise ConfigError(f"{output} is someone else's file. Choose another with --output.")
+        _replace(path, REPORT, page)
+    except RefusedError as error:
+        raise ConfigError(f"{error}.\nWrite the page elsewhere with --output.") from error
+    return output
+
+
+def _write(output: str, page: bytes) -> None:
+    role = "the file for --output"
+    if is_url(location := locate(output, role, folder=False)):
+        folder, _, name = location.rpartition("/")
+        _replace(Objects.at(folder), name, page)
+    else:  # Not at `location`: /dev/stdout may lead to a pipe, which has no path.
+        with paths.using(output, role), open(os.path.expanduser(output), "wb") as file:
+            file.write(page)
 
 
 def _replace(objects: Objects, name: str, content: bytes) -> None:

@@ -5,10 +5,11 @@ import functools
 import os
 import queue
 import signal
+import stat
 import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
+from resilient import paths
 from resilient.errors import ConfigError
 from resilient.launch.placement import Placement
 from resilient.launch.policy import FRUITLESS_RESTARTS, Outcome, Tally
@@ -28,8 +29,10 @@ class Supervisor:
     def __init__(self, argv: Sequence[str], workers: int, env: Mapping[str, str] | None = None):
         if not isinstance(workers, int) or workers < 1:
             raise ConfigError(f"The number of workers must be 1 or more, not {workers!r}.")
-        if argv[0] != MODULE_FLAG and not Path(argv[0]).is_file():
-            raise ConfigError(f"There is no script at {argv[0]}. Give the path of a Python file.")
+        with paths.using(os.curdir, "the working directory"):
+            self._cwd = os.getcwd()
+        if argv[0] != MODULE_FLAG:
+            _check_script(argv[0])
         self.size = workers
         self.placement = Placement(workers)
         self.workers: list[WorkerProcess] = []
@@ -109,7 +112,7 @@ class Supervisor:
             try:
                 parent = self.parent()
                 for rank, config in enumerate(configs):
-                    request = Request(self._argv, self._env | config, os.getcwd())
+                    request = Request(self._argv, self._env | config, self._cwd)
                     post = functools.partial(self._post, rank)
                     self.workers.append(WorkerProcess(parent, self.request(rank, request), post))
                 self._watch(tally)
@@ -184,6 +187,19 @@ class Supervisor:
         self._signals.append(number)
         for worker in self.workers:
             worker.send_signal(send)
+
+
+def _check_script(path: str) -> None:
+    """Says once what every worker would find."""
+    with paths.using(path, "the script"):
+        mode = os.stat(path).st_mode
+        if not stat.S_ISREG(mode):
+            kind = "a folder" if stat.S_ISDIR(mode) else "not a plain file"
+            raise ConfigError(
+                f"Can't use {paths.quoted(path)} as the script: it is {kind}.\n"
+                "Give the path of a Python file, or -m and the name of a module or package."
+            )
+        open(path, "rb").close()
 
 
 def _describe(code: int) -> str:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from resilient import paths
 from resilient.errors import ConfigError, OutageError, RefusedError
 from resilient.log import log
 from resilient.protocol import limits
@@ -24,37 +25,65 @@ _SLOWEST_BYTES_PER_SECOND = 2e6  # A large call gets more time.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
 _TICK = 0.1
 _SMALL = 1 << 20
+_LONGEST_KEY = 1024  # of an object, in S3 and in Google Cloud Storage
 
 
-def locate(directory: str | os.PathLike[str]) -> str:
-    """The URL or the absolute path that stands for what the user named."""
-    if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
-        raise ConfigError(f"The run directory must be a path or a URL, not {directory!r}.")
+def locate(
+    directory: str | os.PathLike[str], role: str = "the run directory", *, folder: bool = True
+) -> str:
+    """The URL or the absolute path that stands for what the user named. It need not exist yet.
+
+    Args:
+        role: What it is for, in the words of the `ConfigError` that a bad path or URL raises.
+        folder: False if it names a file.
+    """
+    subject = role[0].upper() + role[1:]
+    if not isinstance(directory, str | os.PathLike) or not isinstance(os.fspath(directory), str):
+        raise ConfigError(f"{subject} must be a path or a URL, not {directory!r}.")
     text = os.fspath(directory)
     # pathlib folds "s3://" into "s3:/".
     if not (url := re.fullmatch(r"([A-Za-z][A-Za-z0-9+.-]*)://?([^/]*)(.*)", text, re.S)):
-        path = os.path.expanduser(text)
-        if {"s3:", "gs:"} & set(path.split("/")):
+        if {"s3:", "gs:"} & set(text.split("/")):
             raise ConfigError(
-                f"{path} is a local folder, but looks like a URL that went through abspath() or "
+                f"{text} is a local folder, but looks like a URL that went through abspath() or "
                 "resolve(). Give the URL as it is."
             )
-        try:
-            return threads.start(lambda: os.path.realpath(path)).result(limits.SILENT)
-        except TimeoutError:  # The mount hangs, which the first real call will report.
-            return os.path.abspath(path)
+        with paths.using(text, role):
+            path = os.path.expanduser(text)
+            resolving = threads.start(lambda: _real_path(path, folder))
+            if concurrent.futures.wait([resolving], limits.SILENT).done:
+                return resolving.result()
+            return os.path.abspath(path)  # The mount hangs, which the first real call will report.
     scheme, bucket, parts = url[1].lower(), url[2], [part for part in url[3].split("/") if part]
     if scheme not in ("s3", "gs"):
         raise ConfigError(
-            f"The run directory is a URL with the unknown scheme {scheme}://. Give s3://, gs://, "
-            "or the path of a folder that all workers share."
+            f"{subject} is a URL with the unknown scheme {scheme}://. Give s3://, gs://, or "
+            + ("the path of a folder that all workers share." if folder else "a file's path.")
         )
-    if not re.fullmatch(r"[\w.-]+", bucket) or {".", ".."} & set(parts):  # It may hold a secret.
+    # These messages don't quote the URL, since it may hold a secret.
+    if not re.fullmatch(r"[\w.-]+", bucket) or {".", ".."} & set(parts) or not (folder or parts):
         raise ConfigError(
-            f"The run directory must look like {scheme}://bucket/folder, with no password and no "
-            '"..". Credentials come from the environment.'
+            f"{subject} must look like {scheme}://bucket/{'folder' if folder else 'file'}, with no "
+            'password and no "..". Credentials come from the environment.'
+        )
+    key = "/".join(parts)
+    if re.search("[\0-\x1f\ud800-\udfff]", key) or len(key.encode()) > _LONGEST_KEY:
+        raise ConfigError(
+            f"{subject} is a URL that no bucket can hold. After the bucket's name, give at most "
+            f"{_LONGEST_KEY} bytes of UTF-8, with no control characters."
         )
     return "/".join([f"{scheme}://{bucket}", *parts])
+
+
+def _real_path(path: str, folder: bool) -> str:
+    """Raises `OSError` if no folder, or no file, can be at `path`."""
+    real = os.path.realpath(path)
+    try:
+        os.stat(f"{real}/." if folder else real)  # The dot needs a folder that we may enter.
+    except OSError as error:
+        if paths.is_bad_path(error) and not isinstance(error, FileNotFoundError):
+            raise
+    return real
 
 
 def is_url(location: str) -> bool:
