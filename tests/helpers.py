@@ -1,3 +1,5 @@
+import os
+import re
 import subprocess
 import sys
 import time
@@ -29,6 +31,21 @@ def count_to(steps, directory="run", **options):
 def command(*arguments):
     """What `resilient` prints."""
     return subprocess.check_output([sys.executable, "-m", "resilient", *arguments], text=True)
+
+
+def snippets(page):
+    """The language and the code of each block in a page of the docs."""
+    return re.findall(r"```(\w+)\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.S)
+
+
+def shell(code):
+    """What the commands print. They find this environment's `resilient`."""
+    path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    result = subprocess.run(
+        ["sh", "-ec", code], env=os.environ | path, capture_output=True, text=True, timeout=600
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout + result.stderr
 
 
 def events(kind, directory="run"):

@@ -16,6 +16,7 @@ RUN = str(ROOT / "tests/fixtures/interrupted/format-2-keras")
 BAD = object()  # where the bad path goes
 SCRIPTS = [("run", BAD), ("drill", BAD)]
 FOLDERS = [("status", BAD), ("report", BAD), ("doctor", BAD), ("drill", "--keep", BAD, "file")]
+MOVES = [("rollback", "--to", "1", BAD), ("copy", BAD, "new"), ("copy", RUN, BAD)]
 OUTPUTS = [("report", "--output", BAD, RUN)]
 
 # A path, and words of the cause and of the remedy.
@@ -40,6 +41,7 @@ CASES = [
     *((command, *case) for command in SCRIPTS + FOLDERS + OUTPUTS for case in ANYWHERE),
     *((command, *case) for command in FOLDERS + OUTPUTS for case in URLS),
     *((command, "file", "Not a directory", "Move that file") for command in FOLDERS),
+    *((command, *case) for command in MOVES for case in ANYWHERE + URLS),
     *((command, *MISSING) for command in SCRIPTS + OUTPUTS),
     *((command, "folder", "it is a folder", "-m") for command in SCRIPTS),
     *((command, "missing", "holds no run", "Give the directory") for command in FOLDERS[:2]),

@@ -1,11 +1,14 @@
-"""The README's snippets run, and the docs agree with the source."""
+"""The snippets of the README and the recipes run, and the docs agree with the source."""
 
 import ast
 import re
 from pathlib import Path
 
+import keras
+import numpy as np
 import pytest
-from helpers import ROOT, assert_codes
+import tensorflow as tf
+from helpers import ROOT, assert_codes, checkpoints, shell, snippets
 
 import resilient
 from resilient import testing
@@ -37,6 +40,24 @@ def test_the_readmes_snippets(number, directory):
     run = testing.run("snippet.py", faults=[testing.Fault(1, 5, signal=9)])
     assert_codes(run, [143, -9], [0, 0])
     assert resilient.load(directory)["data/position"] == [10, 40][number]
+
+
+def test_the_recipes():
+    names = {}
+    for language, code in snippets("recipes"):
+        if language == "python":
+            exec(code, names)
+        else:
+            shell(code)
+    x, best = names["x"], resilient.load("archive/a", "best")
+    expected = x @ best["model/layers/0/kernel"] + best["model/layers/0/bias"]
+    assert names["step"] == 20
+    assert np.allclose(keras.saving.load_model("best.keras")(x), expected, atol=1e-5)
+    assert np.allclose(tf.saved_model.load("serving/1").serve(x), expected, atol=1e-5)
+    assert np.array_equal(names["layer"].kernel, resilient.load("runs/a")["model/layers/0/kernel"])
+    assert checkpoints("runs/lower-rate") == ["step-00000016"]
+    assert checkpoints("runs/a") == ["step-00000008"]
+    assert np.allclose(resilient.load("runs/tuned")["model/layers/0/kernel"], 1, atol=1e-5)
 
 
 def test_links_lead_somewhere():

@@ -5,11 +5,14 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
-from helpers import ROOT
+import tensorflow as tf
+from helpers import ROOT, wait_until
 
+from resilient import Loop
 from resilient.cli.display import Display
 from resilient.store import story
 from resilient.store.attempt import Attempt
@@ -119,3 +122,21 @@ def test_the_launcher_hides_noise_but_no_error(capsys, monkeypatch):
     display.follow({"event": "step", "step": 4})
     expected = [*(f"[1] {text}" for text in shown), "[resilient] training: step 4 of 9"]
     assert capsys.readouterr().err.splitlines() == expected
+
+
+def test_a_live_run_tells_its_step_rate_and_time_left():
+    def look():
+        return json.loads(resilient("status", "--json", "live").stdout)
+
+    with Loop("live", {"value": tf.Variable(0)}) as loop:
+        for step in loop.steps(1000):
+            time.sleep(0.001)
+            if step == 120:
+                wait_until(lambda: (look()["progress"] or {}).get("step") == 120)
+                status, text = look(), resilient("status", "live").stdout
+                break
+    progress = status["progress"]
+    assert progress["seconds_left"] == (1000 - 120) / progress["steps_per_second"]
+    assert status["attempts"][0]["last_step"] == 120 and status["useful_share"] > 0
+    assert re.search(r"step 120 of 1000, [\d,.]+ steps a second, about .* left", text)
+    assert look()["progress"] is None
