@@ -138,6 +138,21 @@ def test_text_in_the_middle_of_a_bar_is_kept():
     assert lines[1:] == ["7 rows", "7 rows", "half", "half"] and "/9" in lines[0]
 
 
+def test_a_terminal_gets_one_copy_beside_the_launchers_own_bar():
+    """Keras prints the same in either case, since a worker always writes to a pipe."""
+    shown = on_a_terminal(r"""
+        from resilient import hooks
+        hooks.observer.reached("step", 0)
+        print("Epoch 1/1")
+        print(f"\r\x1b[1m3/3\x1b[0m \x1b[32m━━\x1b[0m \x1b[1m{rank}s\x1b[0m 1s/step - loss: 0.5000")
+        print(f"3/3 - {rank}s - 1s/step - loss: 0.2500")
+        logging.warning("careful")
+    """)
+    for once in ["Epoch 1/1", r"3/3 ━━ .* 0\.5000", r"3/3 - .* 0\.2500", "WARNING:root:careful"]:
+        assert len(re.findall(rf"\[\d\] {once}", shown)) == 1, shown
+    assert "training" in shown
+
+
 FITS = """
 import keras, numpy as np, resilient
 x = np.ones((24, 2), "float32")
@@ -152,9 +167,8 @@ keras.utils.Progbar(5).update(5, [("rank", rank)])
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("terminal", [False, True])
-def test_a_fit_shows_its_progress_once(terminal):
-    shown = on_a_terminal(FITS) if terminal else "".join(run(FITS))
+def test_a_fit_shows_its_progress_once():
+    shown = "".join(run(FITS))
     assert len(re.findall(r"\[\d\] Epoch \d/2", shown)) == 6, shown
     assert len(re.findall(r"\[\d\] 3/3 .*/step - loss: ", shown)) == shown.count("loss: ") == 6
     assert len(re.findall(r"\[0\] 5/5 .* rank: 0\.0|\[1\] 5/5 .* rank: 1\.0", shown)) == 2
