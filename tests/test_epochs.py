@@ -106,7 +106,13 @@ def outcome(script):
     return script.batches, script.evaluations
 
 
-@pytest.mark.parametrize("name", SOURCES)
+QUICK = "plain", "indexed", "streamed"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=() if name in QUICK else pytest.mark.long) for name in SOURCES],
+)
 def test_every_stopping_point(name):
     expected = outcome(Script(SOURCES[name]).start())
     assert [step for step, *_ in expected[0]] == list(range(12))
@@ -354,6 +360,7 @@ def test_two_workers_stop_at_every_step(toy, reference, data):
     assert events("inexact") == []
 
 
+@pytest.mark.long
 def test_a_notice_in_each_evaluation(toy, reference):
     run = toy(script=TUTORIAL, notices=[0, 1, 2], options={"keep": None})
     assert_codes(run, [143, 143], [143, 143], [0, 0])
@@ -365,6 +372,7 @@ def test_a_notice_in_each_evaluation(toy, reference):
     assert labelled == {4: {"epoch": 0}, 8: {"epoch": 1}, 12: {"epoch": 2}}
 
 
+@pytest.mark.long
 def test_an_evaluation_that_outlasts_the_grace_period_costs_one_step(toy, reference):
     run = toy(script=TUTORIAL, notices=[0], endless=True, options={"grace_period": 4})
     assert_codes(run, [143, 143], [0, 0])

@@ -98,6 +98,7 @@ def test_a_metric_that_keep_best_does_not_find_is_named_once(caplog):
         resilient.load("run", "best")
 
 
+@pytest.mark.long
 def test_milestones_are_kept_through_notices_and_a_kill(toy):
     faults = [Fault(1, 3), Fault(0, 6, signal=signal.SIGKILL), Fault(0, 8)]
     run = toy(faults=faults, keep=1, keep_every_steps=4)

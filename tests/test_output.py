@@ -161,7 +161,9 @@ with resilient.init().scope():
     model.compile("sgd", "mse")
 for verbose in (1, 2, "auto"):
     protection = resilient.keras.PreemptionCheckpoint(f"run-{verbose}")
-    model.fit(x, x, batch_size=8, epochs=2, verbose=verbose, callbacks=[protection])
+    saving = keras.callbacks.ModelCheckpoint("model.weights.h5", verbose=1, save_weights_only=True)
+    callbacks = [protection, saving] if verbose == 2 else [protection]
+    model.fit(x, x, batch_size=8, epochs=2, verbose=verbose, callbacks=callbacks)
 keras.utils.Progbar(5).update(5, [("rank", rank)])
 """
 
@@ -172,4 +174,5 @@ def test_a_fit_shows_its_progress_once():
     assert len(re.findall(r"\[\d\] Epoch \d/2", shown)) == 6, shown
     assert len(re.findall(r"\[\d\] 3/3 .*/step - loss: ", shown)) == shown.count("loss: ") == 6
     assert len(re.findall(r"\[0\] 5/5 .* rank: 0\.0|\[1\] 5/5 .* rank: 1\.0", shown)) == 2
+    assert shown.count(": saving model to") == 2
     assert shown.count("BatchNormalization sees") == 1 and "\b" not in shown

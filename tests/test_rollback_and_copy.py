@@ -91,6 +91,7 @@ def test_what_a_rollback_refuses():
     assert len(checkpoints()) == 3
 
 
+@pytest.mark.long
 def test_two_workers_go_on_from_a_fork_and_from_a_rollback(toy, undisturbed):
     reference = undisturbed(keep_every_steps=4)
     command("copy", "--step", "4", str(reference), "run")

@@ -14,6 +14,7 @@ import resilient
 from resilient import testing
 
 
+@pytest.mark.storage
 def test_keeping_copying_rolling_back_and_restoring(url):
     count_to(5, url, keep=1, keep_every_steps=2)
     assert checkpoints(url) == ["step-00000002", "step-00000004", "step-00000005"]

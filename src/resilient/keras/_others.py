@@ -54,7 +54,9 @@ class Others:
                 )
                 folder = self._scratch / f"{attribute}-{number}"
                 folder.mkdir()
-                elsewhere = {attribute: str(folder / os.path.basename(path))}
+                elsewhere: dict[str, Any] = {attribute: str(folder / os.path.basename(path))}
+                if attribute == "filepath":
+                    elsewhere["verbose"] = 0  # Its messages would name the scratch folder.
                 if attribute == "filename" and tf.io.gfile.exists(path):
                     tf.io.gfile.copy(path, elsewhere[attribute])  # for a table that is appended to
                 self._cleanup.enter_context(internals.replaced(callback, elsewhere))
