@@ -99,6 +99,10 @@ FAULTS = {
         ("saves each step", "straggle", "no usable checkpoint remains"),
         (Draft, "claim", "if set(objects.list(", "if True or set(objects.list("),
     ),
+    "a milestone is left out near a deadline": (
+        ("labels", "notice", "never saved"),
+        (vote, "_periodic", "or votes.labelled", ""),
+    ),
     "a prune removes the last checkpoint": (
         ("plain", "crash", "no usable checkpoint remains"),
         (keeping, "reasons", "or index < keep:", "or index < keep - 1:"),

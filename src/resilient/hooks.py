@@ -18,10 +18,8 @@ PHASES = (
     "prune",  # an old checkpoint is half removed
     "exit",  # the loop is about to close
 )
-
-
-# The commands `rollback` and `copy` reach a phase of their own name before each checkpoint's mark
-# or commit.
+# Outside any worker, the commands `rollback` and `copy` reach a phase of their own name before
+# they mark or commit each checkpoint.
 
 
 class Observer:

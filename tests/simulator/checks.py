@@ -24,6 +24,7 @@ class Checks:
         self._world, self._scenario = world, world.scenario
         self._usable = {}  # by folder: the step, and the files that it needs
         self._commits = 0
+        self._committed_steps = set()
         self._step_ended = {0: 0.0}
         self.latest_end = 0.0
         self.allow_time()
@@ -78,6 +79,7 @@ class Checks:
             values[entry["name"], entry["worker"]] = struct.unpack_from(
                 f"{size // 8}q", content, offset
             )
+        self._committed_steps.add(step)
         stand_ins = {(each["name"], each["worker"]) for each in manifest["approximate"]}
         for rank in range(manifest["workers"]):
             for name, right in [("halves", (step, step)), ("own", (own_value(rank, step),))]:
@@ -103,6 +105,11 @@ class Checks:
         codes = {process.code for process in first}
         if not kinds:
             require(codes == {0}, f"an undisturbed run ended with {codes}")
+        if set(kinds) <= {"notice"}:
+            missed = (
+                set(filter(scenario.is_labelled, range(1, self._newest))) - self._committed_steps
+            )
+            require(not missed, f"labelled steps {missed} were never saved")
         if len(world.groups) > 1:
             return
         if kinds and set(kinds) == {"notice"}:

@@ -24,6 +24,7 @@ SMALL_CASES = {
     "holds every step": Scenario(
         steps=5, settings=replace(_OFTEN, rescue="every_step"), gentle_seconds=1.9
     ),
+    "labels": replace(_BUSY, steps=5, label_every=2),
     "exports": Scenario(
         steps=2, settings=replace(_SETTINGS, stall_timeout=60), export_seconds=4000
     ),

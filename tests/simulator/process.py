@@ -209,7 +209,8 @@ class Process:
                     raise
             self.step += 1
             self.world.checks.stepped(self)
-            self._call(on.Boundary(self.step, {}, self.step == scenario.steps))
+            labelled, hold = scenario.is_labelled(self.step), scenario.is_labelled(self.step + 1)
+            self._call(on.Boundary(self.step, {}, self.step == scenario.steps, labelled, hold))
         if scenario.export_seconds and not self.rank:
             self.sleep(scenario.export_seconds)
         self._call(on.Leave(on.Reason.FINISHED))

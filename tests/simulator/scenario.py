@@ -39,12 +39,16 @@ class Scenario:
     step_seconds: float = 1.0
     period: int = 1  # Workers meet in a collective in every such step.
     catches: str = "nothing"  # what the script's `except` goes around: "step", "for" or "nothing"
+    label_every: int = 0  # Every such step has metrics, and a fresh copy is held before it.
     export_seconds: float = 0.0  # The leader spends these after the last step.
     latency: float = 0.001
     urgent_seconds: float = 0.1  # for one worker's part of a save
     gentle_seconds: float = 0.1  # the same, with nobody waiting
     attempts: int = 1
     faults: tuple[Fault, ...] = ()
+
+    def is_labelled(self, step: int) -> bool:
+        return bool(self.label_every) and step % self.label_every == 0
 
     @property
     def enough_grace(self) -> float:
@@ -90,4 +94,5 @@ def draw(seed):
         gentle_seconds=urgent * rng.choice([1, 2, 14]),
         attempts=2 if "straggle" in kinds or rng.random() < 0.15 else 1,
         faults=tuple(faults),
+        label_every=rng.choice([0, 0, 0, 0, 1, 3]),
     )

@@ -20,17 +20,17 @@ import numpy as np
 import tensorflow as tf
 
 from resilient.engine.checkpointer import RunCheckpointer
-from resilient.engine.labelling import Metrics, numbers_in
 from resilient.engine.lifetime import closing_on_uncaught
 from resilient.engine.options import Options
 from resilient.errors import CheckpointError, ConfigError
 from resilient.keras import _earlier
 from resilient.keras._checks import Checks, warn_of_monitors
 from resilient.keras._others import Others
+from resilient.keras._scores import Scores
 from resilient.keras.distribute import internals
 from resilient.log import log
 from resilient.notices import notebook
-from resilient.protocol.messages import Names, Position
+from resilient.protocol.messages import Position
 from resilient.runtime import datasets
 from resilient.runtime.feed import Input
 from resilient.store import finite, run
@@ -118,7 +118,6 @@ class Fit:
         self._place = Place(fit.initial_epoch)
         self._replayed: Place | None = None  # how far the replay has come, while there is one
         self._logs: dict[str, Any] = {}
-        self._last_epoch: tuple[Metrics, str] = {}, ""  # its logs, and the weights after it
         self._seeks = isinstance(fit.input, Input)
         self._cleanup = contextlib.ExitStack()
         self._others = Others(self._callbacks, self._cleanup)
@@ -138,6 +137,7 @@ class Fit:
             optional=["callbacks"],
             only_logged=["model", "metrics"],
         )
+        self._scores = Scores(self._checkpointer)
         self._engine, self.running = self._checkpointer.engine, True
         _unended[self._directory.location] = self
         with self._guard():
@@ -358,29 +358,24 @@ class Fit:
         self._bookmark.epoch_begins(self._fit)
 
     def _end_epoch(self, call: Callable[[], None], epoch: int) -> None:
-        checkpointer, labelling = self._checkpointer, self._checkpointer.labelling
-        if (self._options.keep_best or labelling.milestone) and not self._place.validating:
-            checkpointer.pin()
+        scores = self._scores
+        if scores.may_save and not self._place.validating:
+            self._checkpointer.pin()
         call()
-        metrics = numbers_in(self.epoch_logs or {})  # only now, since a callback may add its own
-        wanted = labelling.improves(metrics) or labelling.milestone
-        if self._options.keep_best:  # The workers' logs may differ, and the leader's count.
-            wanted = self._engine.share(Names(["save"] * wanted))[0].names
+        wanted = scores.take(self.epoch_logs or {})  # only now, since a callback may add its own
         is_last = epoch + 1 >= self._fit.epochs or self._model.stop_training
         if wanted and is_last:
             # The end of the fit may change the weights. No fit can resume between its last epoch
-            # and its end, so this saves the state from before the epoch's end.
-            labelling.give(metrics)
-            self._engine.boundary(self._step, last=True, timed=False)
-        checkpointer.unpin()
+            # and its end, so this saves the pinned state from before the epoch's end.
+            scores.save(last=True)
+        self._checkpointer.unpin()
         self._others.epoch_ended()
         self._place = Place(epoch + 1)
         self._bookmark.step = self._step
         if is_last:
-            self._last_epoch = metrics, checkpointer.weights_print()
+            scores.after_last_epoch()
         elif wanted:
-            labelling.give(metrics)
-            self._engine.boundary(self._step, timed=False)
+            scores.save(last=False)
 
     def _on_train_end(self, call: Callable[[], None], logs: Any = None) -> None:
         if self._done:
@@ -391,14 +386,7 @@ class Fit:
             self._engine.end_step()  # A callback may now export the model, however long that takes.
             call()
             self._place = Place(self._place.epoch, 0, False, bool(self._model.stop_training), True)
-            metrics, weights = self._last_epoch
-            # A callback may have put other weights in, which the last epoch's logs don't describe.
-            unchanged = weights == self._checkpointer.weights_print()
-            labelling = self._checkpointer.labelling
-            labelling.metrics = metrics if unchanged else {}
-            labelling.loss_is_nan = (
-                unchanged and self._place.stopped and metrics.get("loss", 0) is None
-            )
+            self._scores.label_the_end(stopped=self._place.stopped)
             self._engine.boundary(self._step, last=True)
         self._end(None)
         _finished[self._directory.location] = notebook.cell()

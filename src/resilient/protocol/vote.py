@@ -66,7 +66,8 @@ def conclude(meeting: Meeting, votes: Vote, *, saved: bool, failed: bool) -> Ver
     if not meeting.is_vital(votes):
         return _periodic(meeting, votes, saved)
     if votes.saving:
-        if votes.can_train_on and not (votes.last or meeting.tried):
+        must_wait = votes.labelled and not (saved or votes.in_outage)
+        if votes.can_train_on and not (votes.last or meeting.tried or must_wait):
             return Verdict.GO_ON if saved else Verdict.PUT_OFF
         return Verdict.WAIT
     if saved:
