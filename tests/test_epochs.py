@@ -43,6 +43,10 @@ def batched_anew():
     return (lambda epoch: order.batch(2)), {}
 
 
+def cut(data):
+    return (lambda epoch: data.take(4)), {}
+
+
 def from_generator():
     rng = np.random.default_rng(0)
     spec = tf.TensorSpec([2])
@@ -67,6 +71,12 @@ SOURCES = {
     "batched in each epoch": batched_anew,
     "two by turns": by_turns,
     "generator": from_generator,
+    "generator, cut in each epoch": lambda: cut(from_generator()[0](0)),
+    "sampled, cut in each epoch": lambda: cut(
+        tf.data.Dataset.sample_from_datasets(
+            [rows().take(4), rows().skip(4)], seed=1, rerandomize_each_iteration=True
+        ).batch(2)
+    ),
 }
 
 
@@ -263,6 +273,15 @@ def global_seed():
 def test_data_that_a_restart_cannot_repeat_is_reported_in_the_first_start(global_seed):
     old = rows().shuffle(8, seed=1)
     unseeded = lambda rng: rows().shuffle(8).batch(2)  # noqa: E731
+    generator = tf.random.Generator.from_seed(0)
+
+    def noise(batch):
+        return batch + generator.normal([])
+
+    def drawing_from(rng):
+        spec = tf.TensorSpec([])
+        return tf.data.Dataset.from_generator(lambda: rng.permutation(ROWS), output_signature=spec)
+
     cases = [
         (None, over(unseeded, once=True), "shuffle without a seed"),
         (1, over(unseeded), "no seed of its own"),
@@ -273,6 +292,8 @@ def test_data_that_a_restart_cannot_repeat_is_reported_in_the_first_start(global
             "read by other code",
         ),
         (1, over(lambda rng: shuffled(np.random.randint(9))), "from np.random"),
+        (1, over(lambda rng: shuffled().map(noise)), "is made in each epoch, and draws"),
+        (1, over(drawing_from, once=True), "draws from rng in state"),
     ]
     for seed, body, words in cases:
         global_seed(seed)
@@ -281,15 +302,83 @@ def test_data_that_a_restart_cannot_repeat_is_reported_in_the_first_start(global
     assert reasons(over(unseeded, lambda _: list(shuffled()), once=True)) == ""
 
 
+def test_code_before_the_batches_sees_the_small_state_of_the_epochs_start():
+    def train(stop=None):
+        rng, generator = np.random.default_rng(0), tf.random.Generator.from_seed(0)
+        value, steps = tf.Variable(0.0), tf.Variable(0)
+        with Loop("run", {"rng": rng, "generator": generator, "v": value, "s": steps}) as loop:
+            for _ in loop.epochs(3):
+                data = tf.data.Dataset.from_tensor_slices(rng.permutation(ROWS))
+                scale, end = generator.uniform([]) + float(steps), loop.step + 3
+                for row in loop.batches(data):
+                    value.assign(value * 0.5 + scale * row + rng.normal())
+                    steps.assign_add(1)
+                    if loop.step == stop:
+                        stop_now()
+                    if loop.step == end:
+                        break
+        assert events("inexact") == []
+        return float(value), loop.step
+
+    expected = train()
+    for first, second in [(0, 1), (5, 7)]:
+        shutil.rmtree("run")
+        for stop in (first, second):
+            with pytest.raises(resilient.Preempted):
+                train(stop)
+        assert train() == expected
+
+
+def test_code_before_the_batches_that_reads_the_weights_is_reported_on_a_resume():
+    def train(stop):
+        weights = tf.Variable(tf.zeros(100))
+        with Loop("run", {"weights": weights}) as loop:
+            for _ in loop.epochs(1):
+                anchor = weights + 0
+                for _ in loop.batches(shuffled()):
+                    weights.assign_add(anchor + 1)
+                    stop and stop_now()
+
+    with pytest.raises(resilient.Preempted):
+        train(True)
+    assert events("inexact") == []
+    train(False)
+    assert f"reads the weights at {__file__}" in events("inexact")[0]["message"]
+
+
+@pytest.mark.parametrize("leave", ["break", "continue"])
+def test_a_resumed_epoch_that_is_left_before_its_batches_keeps_its_state(leave):
+    def train(first):
+        with Loop("run", {"steps": (steps := tf.Variable(0))}) as loop:
+            for _ in loop.epochs(1):
+                if not first and leave == "break":
+                    break
+                for _ in loop.batches(shuffled()) if first else ():
+                    steps.assign_add(1)
+                    stop_now()
+
+    with pytest.raises(resilient.Preempted):
+        train(True)
+    train(False)
+    assert resilient.load("run")["steps"] == 1
+
+
+def test_a_shuffled_validation_set_gets_one_warning(caplog):
+    validation = shuffled(2)
+    assert reasons(over(lambda rng: shuffled(), lambda _: list(validation), once=True)) == ""
+    assert caplog.text.count("reads a dataset that has another order in each pass") == 1
+
+
 def test_a_resume_that_finds_other_batches_says_so():
-    body = over(lambda rng: tf.data.Dataset.from_tensor_slices(rng.permutation(99)[:4]))
+    seeds = iter(range(9))
+    body = over(lambda rng: shuffled(next(seeds)))
     assert "begins with another batch" in reasons(body, restart=True)
 
 
 def test_a_count_of_batches_that_a_restart_resets_is_reported(caplog):
     def body(loop, rng, at_step):
         for _ in loop.epochs(2):
-            for index, _ in enumerate(loop.batches(shuffled().repeat())):
+            for index, _ in enumerate(b for b in loop.batches(shuffled().repeat())):
                 if index == 3:
                     break
                 at_step()

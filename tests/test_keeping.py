@@ -215,13 +215,13 @@ def test_logs_never_label_weights_that_the_end_of_a_fit_has_changed():
 
 
 def test_a_milestone_at_the_end_of_an_epoch_has_its_logs():
-    fit(3, keep=1, keep_every_steps=8)
-    assert [name[:13] for name in checkpoints()] == ["step-00000008", "step-00000012"]
+    fit(3, keep=2, keep_every_steps=4)
+    assert [name[:13] for name in checkpoints()] == [f"step-{n:08d}" for n in (4, 8, 12)]
     assert all("val_loss" in metrics for metrics in kept("metrics").values())
 
 
-@pytest.mark.parametrize("spoiled", ["weights", "loss"])
-def test_a_fit_that_nan_stopped_says_how_to_go_back(caplog, spoiled):
+@pytest.mark.parametrize("spoiled, last_finite", [("weights", 5), ("loss", 6)])
+def test_a_fit_that_nan_stopped_says_how_to_go_back(caplog, spoiled, last_finite):
     class Spoil(keras.callbacks.Callback):
         def on_train_batch_end(self, batch, logs):
             if int(self.model.optimizer.iterations) == 6 and spoiled == "weights":
@@ -229,13 +229,13 @@ def test_a_fit_that_nan_stopped_says_how_to_go_back(caplog, spoiled):
             elif int(self.model.optimizer.iterations) == 6:
                 self.model.metrics[0].update_state(np.inf)
 
-    options = {"keep": 1, "save_every_steps": 4}
+    options = {"keep": 1, "save_every_steps": 1}
     for _ in range(2):
         caplog.clear()
         fit(3, Spoil(), keras.callbacks.TerminateOnNaN(), **options)
-        assert "resilient rollback --to 4 " in caplog.text
+        assert f"resilient rollback --to {last_finite} " in caplog.text
         assert "finished" not in caplog.text
         assert status()["state"] == "not finite"
-    command("rollback", "--to", "4", "run")
+    command("rollback", "--to", str(last_finite), "run")
     assert int(fit(3, **options).optimizer.iterations) == 12
     assert status()["state"] == "finished"

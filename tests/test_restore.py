@@ -56,6 +56,31 @@ def test_any_part_of_the_state_is_restored_into_new_objects():
     assert lazy() == 3
 
 
+def test_an_optimizer_of_variables_that_are_yet_to_be_made_says_what_to_do():
+    lazy, optimizer = Lazy(), keras.optimizers.Adam()
+    with Loop("run", {"lazy": lazy, "optimizer": optimizer}) as loop:
+        for _ in loop.steps(1):
+            optimizer.apply([tf.ones([])], [lazy()])
+    state = {"lazy": Lazy(), "optimizer": keras.optimizers.Adam()}
+    with pytest.raises(ResilientError, match="Module once before the loop"):
+        restore("run", state)
+    state["lazy"]()
+    assert restore("run", state) == 1
+
+
+def test_a_compiled_model_gets_the_weights_and_an_unknown_name_is_refused():
+    def build():
+        return keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+
+    with Loop("run", {"model": (model := build())}) as loop:
+        list(loop.steps(1))
+    (fresh := build()).compile("adam", "mse", metrics=["mae"])
+    restore("run", {"model": fresh})
+    assert np.array_equal(fresh(X), model(X))
+    with pytest.raises(ResilientError, match=r"nothing under the names \['ema'\]"):
+        restore("run", {"model": fresh, "ema": Net()})
+
+
 def test_a_run_of_two_workers_is_restored_with_no_cluster(script):
     path = script("""
         strategy = resilient.init()
@@ -78,7 +103,7 @@ def test_a_run_of_two_workers_is_restored_with_no_cluster(script):
     "name, size, step, words",
     [
         ("value", 5000, 1, r"no checkpoint of step 1\. It has steps \[2, 3, 4\]"),
-        ("value", 5000, "latest", r"no checkpoint of step 'latest'"),
+        ("value", 5000, "latest", "must be a whole number or"),
         ("value", 5000, "best", "it has no keep_best"),
         ("values", 5000, None, r"Use those of the run's state: \['value'\]"),
         ("value", 7, None, r"int32\[7\] in state, int32\[5000\] in the checkpoint"),

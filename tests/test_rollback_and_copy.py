@@ -65,6 +65,7 @@ def test_a_rollback_of_a_finished_run_deletes_nothing(caplog):
     assert [row["step"] for row in status()["set_aside"]] == [5, 4, 3]
     assert status()["state"] == "finished"
     command("rollback", "--to", "5", "run")  # which undoes it
+    assert checkpoints() == ["step-00000003", "step-00000004", "step-00000005"]
     assert count_to(6) == 5
 
 
@@ -140,6 +141,7 @@ def test_what_a_copy_refuses():
     assert "holds another run" in refusal("copy", "run", "other")
     assert files("other") == before
     assert "both the source and the destination" in refusal("copy", "run", "./run/")
+    assert "among the files" in refusal("copy", "run", "run/step-00000009")
     assert "It has steps [2, 3, 4]" in refusal("copy", "--step", "1", "run", "new")
     assert "holds no checkpoint" in refusal("copy", "nowhere", "new")
     assert not Path("new").exists()

@@ -105,7 +105,7 @@ FAULTS = {
     ),
     "a prune removes the last checkpoint": (
         ("plain", "crash", "no usable checkpoint remains"),
-        (keeping, "reasons", "or index < keep:", "or index < keep - 1:"),
+        (keeping, "reasons", "len(recent) < keep)", "len(recent) < keep - 1)"),
         (run, "prune", "elif kept and", "elif"),
     ),
 }

@@ -60,9 +60,7 @@ class Steps(Iterator[_Item]):
         return next(self._steps)
 
     def __iter__(self) -> Iterator[_Item]:
-        iterator = self._watch.follow(self._steps)
-        self._watch.iterator = weakref.ref(iterator)
-        return iterator
+        return self._watch.follow(self._steps)
 
 
 class Watch:
@@ -74,7 +72,6 @@ class Watch:
         """`block` is the loop's `with` statement."""
         self.broke = False  # whether the `for` was seen to be left on purpose
         self.drawers: list[Spot] = []  # who drew the last step, from the inside out to `block`
-        self.iterator: Callable[[], object] = object  # gives what a `for` or a wrapper holds
         self._block, self._on_break = block, on_break
 
     def follow(self, steps: Iterator[_Item]) -> Iterator[_Item]:

@@ -34,6 +34,9 @@ class Unit(Protocol):
 
     def begin(self) -> None: ...
 
+    def settle(self) -> None:
+        """Makes the state fit to be saved, if the round was left before it had begun to train."""
+
     def end(self) -> bool:
         """Counts the round under way as done. False if a step in it was cut short."""
 
@@ -62,6 +65,9 @@ class BareSteps:
 
     def begin(self) -> None:
         self._checkpointer.begin_step(self.step)
+
+    def settle(self) -> None:
+        pass
 
     def end(self) -> bool:
         self.step += 1
@@ -137,7 +143,7 @@ class Calls:
         if self._round and watch is self._watch:
             self._engine.end_step()
             with contextlib.suppress(Exception):  # Then the save will fail, and say why.
-                self._checkpointer.unpin()
+                self.unit.settle()
                 self._checkpointer.pin()
 
     def end_round(self) -> None:

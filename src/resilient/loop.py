@@ -126,7 +126,7 @@ class Loop:
         if not self._calls:
             return self._checkpointer.step if self._engine else 0
         if isinstance(self._calls.unit, Epochs):
-            self._calls.unit.step_is_read()
+            return self._calls.unit.tell_step()
         return self._calls.unit.step
 
     def steps(self, limit: int) -> Iterator[int]:
@@ -168,7 +168,9 @@ class Loop:
             metrics: Numbers by name, to be kept with the checkpoint. `keep_best` goes by them.
         """
         engine = self._running()
-        if not (numbers := {} if metrics is None else checked(metrics)):
+        numbers = {} if metrics is None else checked(metrics)
+        self._checkpointer.labelling.check_name(numbers)
+        if not numbers:
             engine.request_save()
         elif self._calls.in_round if self._calls else self._checkpointer.restored is None:
             self._checkpointer.labelling.give(numbers)

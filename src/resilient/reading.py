@@ -35,7 +35,10 @@ def restore(
     live = LiveState(state)
     try:
         snapshot = read.chosen(run.resolve(directory), step, lambda each: read_part(each, state))
-        live.restore(snapshot, {})
+        # A model may be compiled otherwise than it was in the run, or the run's not at all.
+        optimizers = [name for name in live.find().optimizers if name not in state]
+        remedy = "Build the objects as the run did, or leave out those that differ."
+        live.restore(snapshot, {}, may_change=optimizers, remedy=remedy)
         for _ in live.catch_up():
             pass
     except BaseException:
@@ -61,10 +64,10 @@ def read_part(checkpoint: Checkpoint, entries: Mapping[str, Any]) -> Snapshot:
         return any(is_under(name, key) for key in entries) and not _OF_TRAINING.search(name)
 
     chosen = [entry for entry in manifest.entries_of(0) if wanted(entry.name)]
-    if not chosen:
+    if unknown := [key for key in entries if not any(is_under(e.name, key) for e in chosen)]:
         names = sorted({entry.name.partition("/")[0] for entry in manifest.arrays})
         raise CheckpointError(
-            f"{checkpoint} has nothing under the names {sorted(entries)}. Use those of the run's "
+            f"{checkpoint} has nothing under the names {unknown}. Use those of the run's "
             f"state: {names}."
         )
     arrays = read.fetch(checkpoint, chosen)

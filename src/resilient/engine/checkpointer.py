@@ -27,7 +27,7 @@ from resilient.runtime.state import LiveState
 from resilient.runtime.strays import strays
 from resilient.runtime.walk import Contents
 from resilient.store import journal, threads, write
-from resilient.store.arrays import Role, Snapshot
+from resilient.store.arrays import Array, Role, Snapshot
 from resilient.store.attempt import Attempt, unwritable
 from resilient.store.live import Speedometer
 from resilient.store.objects import Objects
@@ -40,6 +40,7 @@ from resilient.store.story import attempts, history
 # be aligned. Unless that memory goes back to the system, one copy costs as much as three.
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
 _WORTH_TRIMMING = 32 << 20
+_EPOCH_START = "_epoch_start/"
 
 
 class RunCheckpointer:
@@ -67,6 +68,8 @@ class RunCheckpointer:
         self.approximate = False  # whether what was restored had stand-ins for lost values
         self.position, self._prepare, self._entries = position, prepare, entries
         self.finite = True  # whether its weights were, as far as the checkpoint says
+        # The state's small part as it was when the epoch under way began. Checkpoints hold it too.
+        self.epoch_start: dict[str, Array] = {}
         self.labelling = Labelling(options)
         self._speedometer = Speedometer()
         self.engine = engine = Engine(options, self)
@@ -143,6 +146,11 @@ class RunCheckpointer:
             engine.call(Restored(0, None, True, history=self._history))
             return
         checkpoint, manifest, snapshot = found
+        snapshot, start_values = _split(snapshot)
+        # Copies, since the arrays of a checkpoint share large buffers.
+        self.epoch_start = {
+            n: dataclasses.replace(a, data=a.data.copy()) for n, a in start_values.items()
+        }
         self.approximate = bool(manifest.approximate)
         sums = (name for name, array in snapshot.arrays.items() if array.role is Role.SUM)
         logged = {n for n in sums if any(matching.is_under(n, path) for path in self._only_logged)}
@@ -165,7 +173,7 @@ class RunCheckpointer:
         self.restored = snapshot.notes["position"]
         self.labelling.resume(label := checkpoint.label(manifest))
         self.finite = label.finite is not False
-        del found, snapshot
+        del found, snapshot, start_values
         seconds = round(time.monotonic() - start, 3)
         log.info("Resumed from step %d (read in %.2f s).", step, seconds)
         engine.journal.record("restore", step=step, seconds=seconds, approximate=self.approximate)
@@ -223,7 +231,6 @@ class RunCheckpointer:
 
     def add_metrics(self, metrics: Metrics) -> None:
         """Adds the leader's to the checkpoint of this step, which a last boundary has committed."""
-        self.labelling.check_name(metrics)
         self.labelling.metrics = merged = self.labelling.metrics | metrics
         if self.engine.rank == 0:
             for checkpoint in checkpoints(self._directory, self.step)[:1]:
@@ -235,17 +242,15 @@ class RunCheckpointer:
         snapshot = self._snapshot(light=True)
         return "".join(snapshot.arrays[name].checksum for name in sorted(snapshot.trainable))
 
-    def holds(self, item: Any) -> bool:
-        """Whether this object is in the state."""
+    @property
+    def state(self) -> LiveState:
         assert self._state
-        return any(each.owner is item for each in self._state.find().objects.values())
+        return self._state
 
-    def back_to_pin(self) -> None:
-        """Undoes what has been done to the state since `pin`."""
-        assert self._state and self._pinned
-        self._state.restore(self._pinned, {})
-        self._pinned = None
-        for _ in self._state.catch_up():
+    def put_back(self, snapshot: Snapshot) -> None:
+        """Undoes what has been done to the state since `state.snapshot`."""
+        self.state.restore(snapshot, {})
+        for _ in self.state.catch_up():
             self.engine.pause()
 
     def pin(self) -> None:
@@ -284,4 +289,14 @@ class RunCheckpointer:
             "hyperparameters": self._hyperparameters.notes,
             **self.labelling.label.as_note(),
         }
-        return dataclasses.replace(snapshot, step=self.step, notes=notes)
+        start = {_EPOCH_START + name: array for name, array in self.epoch_start.items()}
+        arrays = _split(snapshot)[0].arrays | start if start or self._pinned else snapshot.arrays
+        return dataclasses.replace(snapshot, step=self.step, notes=notes, arrays=arrays)
+
+
+def _split(snapshot: Snapshot) -> tuple[Snapshot, dict[str, Array]]:
+    """Gives the state itself, and what is saved of it from the start of the epoch."""
+    arrays = dict(snapshot.arrays)
+    names = [name for name in arrays if name.startswith(_EPOCH_START)]
+    start = {name.removeprefix(_EPOCH_START): arrays.pop(name) for name in names}
+    return dataclasses.replace(snapshot, arrays=arrays), start

@@ -62,7 +62,6 @@ class Labelling:
 
     def give(self, metrics: Metrics) -> None:
         """They are for the next boundary."""
-        self.check_name(metrics)
         self._new = self._new | metrics
 
     def take_back(self) -> Metrics:
@@ -84,7 +83,6 @@ class Labelling:
 
     def improves(self, metrics: Metrics) -> bool:
         """Whether a checkpoint with these metrics may be the best so far."""
-        self.check_name(metrics)
         before, loss = self._best_loss, Label(metrics).loss(self._options.keep_best)
         self._best_loss = min(before, loss)
         return loss < before

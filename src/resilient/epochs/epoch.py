@@ -9,6 +9,7 @@ import gc
 import itertools
 import time
 from collections.abc import Callable, Generator
+from types import GeneratorType
 from typing import Any
 
 import msgspec
@@ -16,12 +17,14 @@ import msgspec
 from resilient import inexact
 from resilient.breaks import Watch
 from resilient.engine.checkpointer import RunCheckpointer
-from resilient.epochs.origin import Moment, Origin
+from resilient.epochs import watching
+from resilient.epochs.origin import Moment, Origin, report
 from resilient.epochs.passes import Pass, Reading, Replayer, SavedPass
 from resilient.errors import ConfigError
 from resilient.log import log
 from resilient.protocol.messages import EpochEnd
 from resilient.runtime import feed
+from resilient.store.arrays import Array, Snapshot
 
 _SLOW = 1.0  # Seconds of code after the batches, from which a fresh copy is held before it.
 _COUNTERS = enumerate, zip, itertools.islice
@@ -46,12 +49,14 @@ class Epochs:
         self._replayer = Replayer(self._engine, self._place.reading)
         self._saved = msgspec.to_builtins(self._place)  # as of the latest boundary
         self._goal = self._length = 0  # in epochs, and the batches of the latest
-        self._slow = self._first = True
+        self._slow = self._first = True  # `_first` until this attempt has begun a pass
         self._began: Moment | None = None  # while an epoch is under way
         self._watch: Watch | None = None  # of this epoch's call of `batches`
         self._pass: Pass | None = None
-        self._in_step = self._resumed = self._step_was_read = False
+        self._restored: Snapshot | None = None  # while code before the batches runs again
+        self._before_batches = self._in_step = self._resumed = self._step_was_read = False
         self._batches_ended = 0.0
+        self._warned: set[str] = set()
         self._stop_watching: Callable[[], None] = lambda: None
 
     @property
@@ -67,17 +72,26 @@ class Epochs:
     def aim_at(self, count: int) -> None:
         self._goal = count
 
-    def step_is_read(self) -> None:
+    def tell_step(self) -> int:
+        """The step as the script sees it. Code before the batches sees the epoch's first."""
         self._step_was_read = True
+        return self.step - (self._place.batch if self._before_batches else 0)
 
     def begin(self) -> None:
         self._engine.end_step()  # The code before the batches may take as long as it likes.
-        self._began, self._watch, self._resumed = Moment(), None, bool(self._place.batch)
+        checkpointer, state = self._checkpointer, self._checkpointer.state
+        self._watch, self._resumed, self._before_batches = None, bool(self._place.batch), True
         self._batches_ended = time.monotonic()
-        if self._resumed:
-            self._checkpointer.pin()
-        if first_step := self._checkpointer.first_step:
-            first_step.begin_epoch()
+        if self._resumed:  # That code runs again, and must see what it saw the first time.
+            self._restored = state.snapshot(self.step)
+            state.set_small_part(checkpointer.epoch_start)
+            self.close()
+            self._stop_watching = watching.reads_of_weights(state.large_handles())
+        else:
+            checkpointer.epoch_start = state.small_part()
+        self._began = Moment()
+        if checkpointer.first_step:
+            checkpointer.first_step.begin_epoch()
 
     def batches(self, data: Any, watch: Watch) -> Generator[Any, None, None]:
         if not self._began:
@@ -112,7 +126,8 @@ class Epochs:
             yield current.take()
             self._end_step()
             if more:
-                hold = not current.has(2) and self._slow
+                # A script that breaks from each epoch is likely to do so at the same batch.
+                hold = (not current.has(2) or place.batch + 1 == self._length) and self._slow
                 self._saved = msgspec.to_builtins(place)
                 self._engine.boundary(self.step, hold=hold, timed=timed)
                 timed = True
@@ -120,20 +135,40 @@ class Epochs:
 
     def _begin_pass(self, origin: Origin) -> Pass:
         checkpointer = self._checkpointer
-        checkpointer.judge_start_of_epoch()
+        state, first, self._first = checkpointer.state, self._first, False
+        self.close()
+        self._before_batches = False
+        # A restart reads data again that the script keeps, so it may draw from anything.
+        if is_kept := origin.lasting is not None:
+            checkpointer.judge_start_of_epoch()
         if self._resumed:
-            checkpointer.back_to_pin()
+            self.settle()
             self._warn_of_counters()
-        if isinstance(origin.data, feed.Input) and checkpointer.holds(origin.data):
+        owners = (each.owner for each in state.find().objects.values())
+        if isinstance(origin.data, feed.Input) and any(each is origin.data for each in owners):
+            checkpointer.judge_start_of_epoch()
             return SavedPass(origin.data)
         origin.report_what_cannot_repeat()
-        return self._replayer.begin(origin, self._place.batch)
+        before = _prints(state.small_part()) if first else None
+        current = self._replayer.begin(origin, self._place.batch)
+        if not is_kept:
+            checkpointer.judge_start_of_epoch()
+        if before is not None and (moved := before.items() - _prints(state.small_part()).items()):
+            report(
+                f"draws from {min(moved)[0]} in state, and runs ahead of the training. Take that "
+                "generator out of state and make the dataset once, or use stateless random ops"
+            )
+        return current
+
+    def settle(self) -> None:
+        restored, self._restored = self._restored, None
+        if restored:
+            self.close()
+            self._checkpointer.put_back(restored)
 
     def _warn_of_counters(self) -> None:
-        assert self._watch
-        holders = gc.get_referrers(self._watch.iterator())
-        holders += gc.get_referrers(*(h for h in holders if type(h) is tuple))  # as `zip` has
-        for kind in {type(each) for each in holders}.intersection(_COUNTERS):
+        counters = [each for each in gc.get_objects() if type(each) in _COUNTERS]
+        for kind in {type(each) for each in counters if _is_drawing(each)}:
             log.warning(
                 "This epoch goes on at its batch %d, but %s() around batches() counts from the "
                 "start. If training depends on that count, use loop.step in its place.",
@@ -153,8 +188,7 @@ class Epochs:
             current.end()
             self._engine.end_step()  # So may the code after them.
             self._batches_ended = time.monotonic()
-            if self._first:
-                self._first, self._stop_watching = False, self._origin.watch_other_readers()
+            self._stop_watching = watching.other_passes(self._origin, self._warned)
             del self._origin
 
     def leave_batches(self, watch: Watch) -> None:
@@ -167,6 +201,7 @@ class Epochs:
             self._batches_ended = time.monotonic()
 
     def end(self) -> bool:
+        self.settle()
         if self._in_step and self._watch and self._watch.nothing_could_catch():
             self.leave_batches(self._watch)
         if self._in_step:
@@ -180,7 +215,7 @@ class Epochs:
             )
         slow = time.monotonic() - self._batches_ended > _SLOW
         self._end_pass()
-        self.close()
+        self._before_batches, self._checkpointer.epoch_start = False, {}
         labelling = self._checkpointer.labelling
         # Workers wait for each other here, so that one worker's metrics belong to this step.
         ends = self._engine.share(EpochEnd(labelling.take_back(), slow))
@@ -194,3 +229,15 @@ class Epochs:
 
     def close(self) -> None:
         self._stop_watching()
+
+
+def _prints(arrays: dict[str, Array]) -> dict[str, str]:
+    return {name: array.checksum for name, array in arrays.items()}
+
+
+def _is_drawing(wrapper: Any) -> bool:
+    """Whether it wraps a generator that is running, as only those around `batches` are."""
+    if type(wrapper) is GeneratorType:
+        return wrapper.gi_running
+    inner = gc.get_referents(wrapper) if type(wrapper) in (*_COUNTERS, map, tuple) else ()
+    return any(map(_is_drawing, inner))

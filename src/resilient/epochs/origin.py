@@ -4,8 +4,7 @@ A dataset that the script keeps has another order in each epoch, so a restart mu
 that the script makes in each epoch has no past.
 """
 
-import sys
-from collections.abc import Callable
+import re
 from typing import Any
 
 import tensorflow as tf
@@ -15,7 +14,8 @@ from resilient.errors import ConfigError
 from resilient.inexact import Reason
 from resilient.runtime import datasets, feed, private, strategy
 
-_BEGINS_PASS = "MakeIterator", "MultiDeviceIteratorInit", "ReduceDataset", "DatasetToSingleElement"
+# Ops and stages that may give something else in each pass.
+_MAY_VARY = re.compile(r"PyFunc|Generator|Shuffle|Random|Rng|AssignVariable")
 
 
 class Moment:
@@ -44,9 +44,9 @@ class Origin:
                 "a wrapper such as a progress bar around batches(), not inside it."
             )
         self._stages = [stage for root in self._roots for stage in datasets.stages(root)]
-        self._shuffles = list(filter(private.reshuffles, self._stages))
+        self.shuffles = list(filter(private.reorders, self._stages))
 
-    def _is_old(self, stage: Any) -> bool:
+    def is_old(self, stage: Any) -> bool:
         return private.made_at(stage) < self._began.tensors
 
     @property
@@ -54,14 +54,17 @@ class Origin:
         """Whether the script has made the data in this epoch, even if from older parts."""
         if isinstance(self.data, feed.Input):
             return id(self.data) not in self._began.inputs
-        return not all(map(self._is_old, self._roots))
+        return not all(map(self.is_old, self._roots))
 
     @property
     def lasting(self) -> Any:
         """The part of the data that earlier epochs may have moved on, or None."""
-        if self._shuffles:
-            return self._shuffles[0] if all(map(self._is_old, self._shuffles)) else None
-        return None if self.is_new else self.data
+        if self.shuffles:
+            return self.shuffles[0] if all(map(self.is_old, self.shuffles)) else None
+        if not self.is_new:
+            return self.data
+        old = filter(self.is_old, self._stages)
+        return next((s for s in old if any(map(_MAY_VARY.search, datasets.parts(s)))), None)
 
     @property
     def length(self) -> int:
@@ -73,36 +76,22 @@ class Origin:
         return max(int(self.data.cardinality), 0)
 
     def report_what_cannot_repeat(self) -> None:
-        new = [stage for stage in self._stages if not self._is_old(stage)]
+        new = [stage for stage in self._stages if not self.is_old(stage)]
         if any(map(private.shuffles_unseeded, self._stages)):
-            _report("has a shuffle without a seed. Pass seed= to shuffle() and list_files()")
+            report("has a shuffle without a seed. Pass seed= to shuffle() and list_files()")
         elif any(map(private.is_shuffle, new)) and private.op_seeds() != self._began.seeds:
-            _report("gets a new shuffle in each epoch, with no seed of its own. Pass seed=epoch")
-        elif len({*map(self._is_old, self._shuffles)}) > 1:
-            _report("mixes a shuffle made in the epoch with an older one. Make both in one place")
+            report("gets a new shuffle in each epoch, with no seed of its own. Pass seed=epoch")
+        elif len({*map(self.is_old, self.shuffles)}) > 1:
+            report("mixes a shuffle made in the epoch with an older one. Make both in one place")
+        elif self.lasting is None and (line := min(datasets.draws(self._stages), default="")):
+            report(
+                f"is made in each epoch, and draws random numbers at {line}. Make it once, use "
+                "stateless random ops, or move the augmentation into the model"
+            )
         for root in self._roots:
             datasets.report_races(root)
 
-    def watch_other_readers(self) -> Callable[[], None]:
-        """Reports other code's passes over the data, which a restart would not make again.
 
-        Gives the function that ends the watch.
-        """
-        if not (self._shuffles and self.lasting is not None):
-            return lambda: None
-        ours = set(map(id, self._shuffles))
-
-        def see(kind: str, *_: Any) -> None:
-            read = private.dataset_being_read(sys._getframe()) if kind in _BEGINS_PASS else None
-            if read is not None and ours & set(map(id, datasets.stages(read))):
-                _report(
-                    "is also read by other code, which moves its shuffle on. Evaluate on a "
-                    "dataset that doesn't share that shuffle"
-                )
-
-        return private.watch_ops(see)
-
-
-def _report(problem: str) -> None:
+def report(problem: str) -> None:
     message = f"THIS RUN IS NOT EXACT: the data of loop.batches() {problem}."
-    inexact.report(Reason.RANDOMNESS, f"{message} Or else a restart changes the order of records.")
+    inexact.report(Reason.RANDOMNESS, f"{message} Or else a restart changes its batches.")

@@ -99,6 +99,12 @@ class Replayer:
             else:
                 if self._unclaimed and anchor is not origin.data and origin.is_new:
                     _report_other_input("its order in the earlier epochs is unknown")
+                elif self._unclaimed and self._starting and not done:
+                    log.warning(
+                        "The data of this epoch begins with another batch than that of any epoch "
+                        "before, so it is taken to be another dataset. If it is the same one, it "
+                        "is not seeded, or has changed, and this resume is not exact."
+                    )
                 history = History(first, first)
             self._known[id(anchor)] = anchor, history
         if done and comparable and first != reading.first:

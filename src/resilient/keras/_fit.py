@@ -323,6 +323,8 @@ class Fit:
         self._bookmark.step = self._step
         self._place.calls += 1
         self._place.stopped = bool(self._model.stop_training)
+        if self._place.stopped:
+            self._scores.stopped_at(logs)
         self._engine.boundary(self._step)
 
     def _replay_batch(self, replayed: Place) -> None:
@@ -362,7 +364,9 @@ class Fit:
         if scores.may_save and not self._place.validating:
             self._checkpointer.pin()
         call()
-        wanted = scores.take(self.epoch_logs or {})  # only now, since a callback may add its own
+        # The logs are read only now, since a callback may add its own.
+        complete = self._place.validating or not self._fit.validates
+        wanted = scores.take(self.epoch_logs or {}, complete=complete)
         is_last = epoch + 1 >= self._fit.epochs or self._model.stop_training
         if wanted and is_last:
             # The end of the fit may change the weights. No fit can resume between its last epoch

@@ -19,13 +19,19 @@ class Scores:
         """Whether the end of this epoch may be saved, depending on its logs."""
         return bool(self._engine.options.keep_best) or self._labelling.milestone
 
-    def take(self, logs: dict[str, Any]) -> bool:
-        """Tells whether to `save` the epoch that has these logs."""
+    def take(self, logs: dict[str, Any], *, complete: bool) -> bool:
+        """Tells whether to `save` the epoch. Logs that lack a validation are not `complete`."""
         self._metrics = numbers_in(logs)
+        if complete:
+            self._labelling.check_name(self._metrics)
         wanted = self._labelling.improves(self._metrics) or self._labelling.milestone
         if self._engine.options.keep_best:  # The workers' logs may differ, and the leader's count.
             return bool(self._engine.share(Names(["save"] * wanted))[0].names)
         return wanted
+
+    def stopped_at(self, logs: Any) -> None:
+        """A callback has stopped the fit at this batch, as `TerminateOnNaN` does."""
+        self._labelling.loss_is_nan = numbers_in(logs or {}).get("loss", 0) is None
 
     def save(self, *, last: bool) -> None:
         self._labelling.give(self._metrics)

@@ -1,7 +1,7 @@
 """What a `tf.data` pipeline is made of, and a copy of one whose shuffles have seeds."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -59,8 +59,14 @@ def shuffles_unseeded(dataset: tf.data.Dataset) -> bool:
 
 def racing_draws(dataset: tf.data.Dataset) -> Iterator[str]:
     """The lines at which a parallel map draws from one sequence, in an order that timing picks."""
-    for stage in () if private.is_deterministic() else stages(dataset):
-        for op in private.dataset_ops(stage) if "Parallel" in type(stage).__name__ else ():
+    parallel = (stage for stage in stages(dataset) if "Parallel" in type(stage).__name__)
+    return draws(() if private.is_deterministic() else parallel)
+
+
+def draws(among: Iterable[Any]) -> Iterator[str]:
+    """The lines at which these stages draw random numbers from a sequence that moves on."""
+    for stage in among:
+        for op in private.dataset_ops(stage):
             stack = [(frame.filename, frame.lineno) for frame in op.traceback or ()]
             if ops.STATEFUL_RANDOM.match(op.type) or ops.advances_generator(op.type, stack):
                 yield ops.users_line(stack)

@@ -64,6 +64,11 @@ def build(find: Callable[[], Contents], description: dict[str, Any]) -> None:
         if not optimizer.built and trained and set(trained) <= set(found.variables):
             optimizer.build([found.variables[each].outer for each in trained])
             optimizer.built = True
+        elif not optimizer.built and set(trained or ()) & set(description.get("attached", ())):
+            raise ConfigError(
+                f"{name} can't be restored, as the variables that it trains don't exist yet. Call "
+                "their tf.Module once before the loop, and start again."
+            )
 
 
 def describe_models(entries: Mapping[str, Any], found: Contents) -> dict[str, Any]:

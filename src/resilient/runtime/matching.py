@@ -12,6 +12,10 @@ from resilient.runtime.walk import Contents
 from resilient.store.arrays import OBJECT, Array
 
 COPY = "@"  # "name@1" is a variable's value on this worker's second device
+RESUME_REMEDY = (
+    "Resume with the model that saved it, or use a new run directory. To let a part such as a new "
+    "optimizer start afresh, name it in may_change."
+)
 
 
 @dataclass
@@ -134,11 +138,12 @@ def misfits(found: Contents, arrays: Mapping[str, Array]) -> dict[str, str]:
     return problems
 
 
-def does_not_fit(step: int | None, problems: Mapping[str, str]) -> CheckpointError:
+def does_not_fit(
+    step: int | None, problems: Mapping[str, str], remedy: str = RESUME_REMEDY
+) -> CheckpointError:
     which = "The checkpoint" if step is None else f"The checkpoint of step {step}"
     lines = [f"{name}: {problem}" for name, problem in sorted(problems.items())]
     return CheckpointError(
-        f"{which} does not fit state:{listing(lines, 50)}\nResume with the model that saved it, "
-        "or use a new run directory. To let a part such as a new optimizer start afresh, name it "
-        "in may_change. resilient.load() gives the arrays by name."
+        f"{which} does not fit state:{listing(lines, 50)}\n{remedy} resilient.load() gives the "
+        "arrays by name."
     )

@@ -308,6 +308,11 @@ def reshuffles(dataset: Any) -> bool:
     return bool(getattr(dataset, "_reshuffle_each_iteration", False))
 
 
+def reorders(dataset: Any) -> bool:
+    """Like `reshuffles`, but also for the random choices behind `sample_from_datasets`."""
+    return reshuffles(dataset) or bool(getattr(dataset, "_rerandomize", False))
+
+
 def is_shuffle(dataset: Any) -> bool:
     return hasattr(dataset, "_reshuffle_each_iteration")
 

@@ -13,6 +13,8 @@ from resilient.runtime import late, matching, private, strategy
 from resilient.runtime.walk import Contents, Variable, walk
 from resilient.store.arrays import Array, Role, Snapshot, pack
 
+_SMALL_ELEMENTS, _SMALL_BYTES = 8, 16 << 10
+
 
 class LiveState:
     def __init__(self, entries: Mapping[str, Any]) -> None:
@@ -42,31 +44,8 @@ class LiveState:
             )
         notes = late.describe(found, self._initial)
         notes["attached"] += self._waiting
-        arrays = dict(self._waiting)
-        wanted = []
-        for name, variable in found.variables.items():
-            role = _role(variable)
-            copies = private.copies(variable.value)
-            # Updates keep a worker's copies of these equal. Others, like batch statistics, drift.
-            if role is Role.TRAINABLE or (variable.slot and role is Role.MIRRORED):
-                copies = copies[:1]
-            wanted += [(_copy_name(name, index), role, copy) for index, copy in enumerate(copies)]
-        values = private.read([copy for *_, copy in wanted])
-        for (name, role, _), value in zip(wanted, values, strict=True):
-            arrays[name] = Array.of(value, role)
         common = {n: Array.of_object(s.position()) for n, s in found.objects.items() if s.position}
-        for name, stateful in found.objects.items():
-            if light and name in common:
-                continue
-            try:
-                arrays[name] = Array.of_object(
-                    stateful.get(), Role.MIRRORED if stateful.mirrored else Role.LOCAL
-                )
-            except (TypeError, tf.errors.OpError) as error:
-                raise ConfigError(
-                    f"The state of {name!r} can't be saved: {error}. It may hold numbers, strings, "
-                    "bytes, None and NumPy arrays, in lists, tuples and dicts."
-                ) from error
+        arrays = self._waiting | _read(found, leave_out=common if light else ())
         for name, each in found.adapted.items():
             arrays[name] = Array.of_object(each.get(), Role.MIRRORED)
         trainable = frozenset(
@@ -76,6 +55,26 @@ class LiveState:
         metrics = matching.metric_labels(found)
         notes = {"late": notes, "metrics": metrics, "models": self._models}
         return Snapshot(step, arrays, notes, common, trainable, slots)
+
+    def small_part(self) -> dict[str, Array]:
+        """The values that cost nothing to copy, such as counters, rates and generators."""
+        found = self.find()
+        small = Contents({name: v for name, v in found.variables.items() if _is_small(v)})
+        small.objects.update({name: s for name, s in found.objects.items() if not s.position})
+        return {name: a for name, a in _read(small).items() if a.data.size <= _SMALL_BYTES}
+
+    def set_small_part(self, arrays: Mapping[str, Array]) -> None:
+        found = self.find()
+        misfits = matching.misfits(found, arrays)
+        for name in (found.variables.keys() & arrays.keys()) - misfits.keys():
+            _assign(name, found.variables[name], arrays)
+        for name in (found.objects.keys() & arrays.keys()) - misfits.keys():
+            found.objects[name].set(arrays[name].value())
+
+    def large_handles(self) -> set[int]:
+        """The ids of the tensors by which ops refer to variables outside the small part."""
+        large = (v for v in self.find().variables.values() if not _is_small(v))
+        return {id(handle) for variable in large for handle in private.handles(variable.value)}
 
     def streams(self) -> list[str]:
         return [name for name, stateful in self.find().objects.items() if stateful.position]
@@ -88,6 +87,7 @@ class LiveState:
         may_change: Collection[str] = (),
         optional: Collection[str] = (),
         unbuilt: Collection[str] = (),
+        remedy: str = matching.RESUME_REMEDY,
     ) -> Collection[str]:
         """Sets all of the state, or, if names or shapes differ, none of it.
 
@@ -109,7 +109,7 @@ class LiveState:
             optional=optional,
         )
         if problems:
-            raise matching.does_not_fit(snapshot.step, problems)
+            raise matching.does_not_fit(snapshot.step, problems, remedy)
         for path, misfits in match.changed.items():
             why = listing(misfits, 5)
             log.warning("%s doesn't fit the checkpoint, and starts afresh:%s", path, why)
@@ -154,6 +154,39 @@ class LiveState:
                 "kept but not used:%s",
                 listing(list(self._waiting)),
             )
+
+
+def _read(found: Contents, leave_out: Collection[str] = ()) -> dict[str, Array]:
+    arrays = {}
+    wanted = []
+    for name, variable in found.variables.items():
+        role = _role(variable)
+        copies = private.copies(variable.value)
+        # Updates keep a worker's copies of these equal. Others, like batch statistics, drift.
+        if role is Role.TRAINABLE or (variable.slot and role is Role.MIRRORED):
+            copies = copies[:1]
+        wanted += [(_copy_name(name, index), role, copy) for index, copy in enumerate(copies)]
+    values = private.read([copy for *_, copy in wanted])
+    for (name, role, _), value in zip(wanted, values, strict=True):
+        arrays[name] = Array.of(value, role)
+    for name, stateful in found.objects.items():
+        if name in leave_out:
+            continue
+        try:
+            arrays[name] = Array.of_object(
+                stateful.get(), Role.MIRRORED if stateful.mirrored else Role.LOCAL
+            )
+        except (TypeError, tf.errors.OpError) as error:
+            raise ConfigError(
+                f"The state of {name!r} can't be saved: {error}. It may hold numbers, strings, "
+                "bytes, None and NumPy arrays, in lists, tuples and dicts."
+            ) from error
+    return arrays
+
+
+def _is_small(variable: Variable) -> bool:
+    shape = variable.value.shape
+    return bool(shape.is_fully_defined() and shape.num_elements() <= _SMALL_ELEMENTS)
 
 
 def _strategy_of(variable: tf.Variable) -> tf.distribute.Strategy | None:

@@ -145,6 +145,6 @@ def _newest(names: list[str]) -> int:
 
 def _in_use(objects: Objects, holder: str = "") -> ConfigError:
     return ConfigError(
-        f"Another job is training in {objects} now{holder}. Stop that job, or give this one a "
-        "directory of its own."
+        f"Another job is training in {objects} now{holder}. Stop that job first, or use "
+        "another directory."
     )

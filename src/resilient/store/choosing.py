@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from resilient.errors import CheckpointError
+from resilient.errors import CheckpointError, ConfigError
 from resilient.store import keeping, run, threads
 from resilient.store.keeping import Labelled
 from resilient.store.objects import Objects
@@ -21,6 +21,8 @@ def candidates(objects: Objects, found: list[Checkpoint], step: Step) -> list[Ch
         return found
     if step == "best":
         return [_best(objects, found)]
+    if isinstance(step, str):
+        raise ConfigError(f'step must be a whole number or "best", not {step!r}.')
     aside = run.rolled_back(objects)
     for among in (found, aside):
         if wanted := [checkpoint for checkpoint in among if checkpoint.step == step]:

@@ -28,6 +28,9 @@ def copy(source: Objects, target: Objects, step: Step) -> list[Checkpoint]:
     """
     if source.location == target.location:
         raise ConfigError(f"{source} is both the source and the destination. Name a new directory.")
+    inside = target.location.removeprefix(f"{source.location}/")
+    if inside != target.location and run.is_ours(inside.partition("/")[0]):
+        raise ConfigError(f"{target} is among the files of the run. Name a directory beside it.")
     wanted = choosing.candidates(source, run.checkpoints(source), step)
     wanted = wanted if step is None else wanted[:1]
     events = journal.read(source)

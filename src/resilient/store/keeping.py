@@ -66,10 +66,12 @@ def best_of(found: Sequence[Labelled], best: Best | None) -> int | None:
 def reasons(found: Sequence[Labelled], keep: int | None, best: Best | None) -> list[list[str]]:
     """Why each of these whole checkpoints, newest first, is kept. One with no reason may go."""
     why: list[list[str]] = [[] for _ in found]
+    recent: set[int] = set()  # A step that was saved again counts once, by its last save.
     milestones: set[int] = set()
     has_finite = False
     for index, (step, label) in enumerate(found):
-        if keep is None or index < keep:
+        if keep is None or (step not in recent and len(recent) < keep):
+            recent.add(step)
             why[index].append("recent" if keep else "all")
         if label.milestone and step not in milestones:
             milestones.add(step)

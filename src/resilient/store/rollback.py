@@ -1,7 +1,8 @@
 """Making an older checkpoint the newest."""
 
-import json
 from typing import NamedTuple
+
+import msgspec
 
 from resilient import hooks
 from resilient.errors import ConfigError
@@ -9,6 +10,13 @@ from resilient.store import attempt, read, run
 from resilient.store.choosing import Step
 from resilient.store.objects import Objects
 from resilient.store.run import DAMAGED, PRUNED, ROLLED_BACK, Checkpoint
+
+
+class _Mark(msgspec.Struct):
+    """It is the same in all folders that one rollback has set aside."""
+
+    to: int
+    newest: str
 
 
 class Outcome(NamedTuple):
@@ -28,18 +36,36 @@ def roll_back(objects: Objects, step: Step) -> Outcome:
     read.chosen(objects, step, lambda found: found)  # A mistake should leave no trace.
     with attempt.holding(objects):
         target, finite = read.chosen(objects, step, verified)
+        revived, fork = _set_aside_with(target)
         # Unfinished saves are marked too, as a worker that was frozen may still commit one.
         marks = {PRUNED, DAMAGED, ROLLED_BACK}
-        later = [f for f in reversed(run.folders(objects)) if f > target and not f.files & marks]
+        unmarked = [f for f in reversed(run.folders(objects)) if not f.files & marks]
+        later = [folder for folder in unmarked if folder > target or folder.step > fork]
         if links := [folder for folder in later if objects.is_link(folder.name)]:
             raise ConfigError(
                 f"{links[0]} is a link, and marking it would change the run that it leads to. "
                 "Remove the link, and roll back again."
             )
-        if ROLLED_BACK in target.files:
-            objects.delete(target.key(ROLLED_BACK))
         checkpoints = [folder for folder in later if folder.was_committed()]
+        for folder in revived:
+            objects.delete(folder.key(ROLLED_BACK))
         for folder in later:
             hooks.observer.reached("rollback", folder.step)
-            objects.create(folder.key(ROLLED_BACK), json.dumps({"to": target.step}).encode())
+            mark = _Mark(min(fork, target.step), later[-1].name)
+            objects.create(folder.key(ROLLED_BACK), msgspec.json.encode(mark))
     return Outcome(target, checkpoints, finite)
+
+
+def _set_aside_with(target: Checkpoint) -> tuple[list[Checkpoint], int]:
+    """A target that was set aside brings back its own past, in place of what was trained since.
+
+    Gives those checkpoints, newest first, and the step after which the two histories part.
+    """
+    if ROLLED_BACK not in target.files:
+        return [], target.step
+    marks = {f: f.objects.read(f.key(ROLLED_BACK)) for f in run.rolled_back(target.objects)}
+    try:
+        fork = msgspec.json.decode(marks[target] or b"", type=_Mark).to
+    except msgspec.DecodeError:  # A kill has cut the mark short.
+        return [target], target.step
+    return [f for f, mark in marks.items() if f <= target and mark == marks[target]], fork
