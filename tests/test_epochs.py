@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import SCRIPTS, assert_codes, assert_exact, assert_same, command, events
+from helpers import SCRIPTS, assert_codes, assert_exact, assert_same, command, events, wait_until
 
 import resilient
 from resilient import Loop, ResilientError
@@ -361,6 +361,37 @@ def test_a_resumed_epoch_that_is_left_before_its_batches_keeps_its_state(leave):
         train(True)
     train(False)
     assert resilient.load("run")["steps"] == 1
+
+
+def test_epochs_with_no_batches_are_each_saved(caplog):
+    with Loop("run", {"value": (value := tf.Variable(0))}) as loop:
+        for epoch in loop.epochs(3):
+            value.assign_add(1)
+            if epoch == 2:
+                wait_until(lambda: len(events("save")) == 2)
+                assert resilient.load("run")["value"] == 2
+    assert caplog.text.count("has not called loop.batches()") == 1
+
+
+def test_code_after_a_break_in_the_first_step_is_no_part_of_that_step():
+    def body(loop, rng, at_step):
+        data, validation = shuffled(), rows()
+        for _ in loop.epochs(1):
+            for _ in loop.batches(data):
+                break
+            list(validation)
+
+    assert reasons(body) == ""
+
+
+def test_an_unseeded_generator_is_reported_on_a_resume_between_epochs():
+    def source():
+        order = lambda: np.random.default_rng().random((4, 2))  # noqa: E731
+        return kept(tf.data.Dataset.from_generator(order, output_signature=tf.TensorSpec([2])))
+
+    Script(source, epochs=1).start()
+    Script(source, epochs=2).start()
+    assert [event["reason"] for event in events("inexact")] == ["other_input"]
 
 
 def test_a_shuffled_validation_set_gets_one_warning(caplog):

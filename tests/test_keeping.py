@@ -91,6 +91,11 @@ def test_bad_metrics(metrics):
         train(1, lambda loop, *_: loop.save(metrics=metrics))
 
 
+def test_keep_best_with_no_metrics_says_so(caplog):
+    train(1, keep_best=("loss", "min"))
+    assert "keep_best has had no metrics" in caplog.text
+
+
 def test_a_metric_that_keep_best_does_not_find_is_named_once(caplog):
     train(3, lambda loop, *_: loop.save(metrics={"los": 1}), keep_best=("loss", "min"))
     assert caplog.text.count("keep_best goes by 'loss', but the metrics are ['los']") == 1

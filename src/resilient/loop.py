@@ -116,6 +116,8 @@ class Loop:
             if error is None or (exits and self._calls.broke):
                 error = None
                 self._calls.end_round()
+                if self._checkpointer.restored is None:
+                    self._checkpointer.labelling.warn_if_never_given()
         engine.close(error)
 
     @property

@@ -81,6 +81,10 @@ class Labelling:
                     sorted(metrics),
                 )
 
+    def warn_if_never_given(self) -> None:
+        if self._options.keep_best and not self._name_checked:
+            log.warning("keep_best has had no metrics. Give them with loop.save(metrics=...).")
+
     def improves(self, metrics: Metrics) -> bool:
         """Whether a checkpoint with these metrics may be the best so far."""
         before, loss = self._best_loss, Label(metrics).loss(self._options.keep_best)

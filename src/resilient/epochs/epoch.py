@@ -5,6 +5,7 @@ last batch: the code that follows it may use what the inner loop left, such as t
 would fail in a start that had run no batch. So the last step is saved only after that code.
 """
 
+import contextlib
 import gc
 import itertools
 import time
@@ -194,9 +195,8 @@ class Epochs:
     def leave_batches(self, watch: Watch) -> None:
         """The script has left the inner loop on purpose, so the step under way is done."""
         if self._in_step and watch is self._watch:
-            self._in_step = False
-            self.step += 1
-            self._place.batch += 1
+            with contextlib.suppress(Exception):  # Then the boundary will fail, and say why.
+                self._end_step()
             self._engine.end_step()
             self._batches_ended = time.monotonic()
 
@@ -213,6 +213,8 @@ class Epochs:
                 "that began before the restart. If it counts batches for that, this epoch had too "
                 "many. Use dataset.take(n), or go by loop.step.",
             )
+        if not self._watch:
+            self._save_without_steps()
         slow = time.monotonic() - self._batches_ended > _SLOW
         self._end_pass()
         self._before_batches, self._checkpointer.epoch_start = False, {}
@@ -226,6 +228,15 @@ class Epochs:
         place.epoch += 1
         self._saved = msgspec.to_builtins(place)
         return True
+
+    def _save_without_steps(self) -> None:
+        """Saves and rescues go by steps, so they would pass over whatever this epoch has done."""
+        self._engine.request_save()
+        if not (self.step or self._place.epoch):
+            log.warning(
+                "Epoch 0 has not called loop.batches(), so it has no steps, and can be saved only "
+                "as a whole. Write its inner loop as `for batch in loop.batches(data)`."
+            )
 
     def close(self) -> None:
         self._stop_watching()

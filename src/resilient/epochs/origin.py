@@ -67,6 +67,11 @@ class Origin:
         return next((s for s in old if any(map(_MAY_VARY.search, datasets.parts(s)))), None)
 
     @property
+    def runs_python(self) -> bool:
+        """If so, it may be unseeded in ways that can't be seen."""
+        return any("PyFunc" in name for stage in self._stages for name in datasets.parts(stage))
+
+    @property
     def length(self) -> int:
         """The batches in an epoch, or 0 if that isn't known."""
         if isinstance(self.data, feed.Input):

@@ -97,7 +97,7 @@ class Replayer:
                 self._replay(origin.data, current, history, check=comparable)
                 current, first = self._open(origin.data)
             else:
-                if self._unclaimed and anchor is not origin.data and origin.is_new:
+                if self._unclaimed and (origin.is_new or (self._starting and origin.runs_python)):
                     _report_other_input("its order in the earlier epochs is unknown")
                 elif self._unclaimed and self._starting and not done:
                     log.warning(

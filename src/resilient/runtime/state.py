@@ -13,7 +13,7 @@ from resilient.runtime import late, matching, private, strategy
 from resilient.runtime.walk import Contents, Variable, walk
 from resilient.store.arrays import Array, Role, Snapshot, pack
 
-_SMALL_ELEMENTS, _SMALL_BYTES = 8, 16 << 10
+_SMALL_ELEMENTS = 8
 
 
 class LiveState:
@@ -57,11 +57,11 @@ class LiveState:
         return Snapshot(step, arrays, notes, common, trainable, slots)
 
     def small_part(self) -> dict[str, Array]:
-        """The values that cost nothing to copy, such as counters, rates and generators."""
+        """All but streams and large variables: counters, rates, generators and other objects."""
         found = self.find()
         small = Contents({name: v for name, v in found.variables.items() if _is_small(v)})
         small.objects.update({name: s for name, s in found.objects.items() if not s.position})
-        return {name: a for name, a in _read(small).items() if a.data.size <= _SMALL_BYTES}
+        return _read(small)
 
     def set_small_part(self, arrays: Mapping[str, Array]) -> None:
         found = self.find()

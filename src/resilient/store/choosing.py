@@ -3,6 +3,7 @@
 from typing import Literal
 
 from resilient.errors import CheckpointError, ConfigError
+from resilient.log import log
 from resilient.store import keeping, run, threads
 from resilient.store.keeping import Labelled
 from resilient.store.objects import Objects
@@ -14,9 +15,7 @@ Step = int | Literal["best"] | None
 def candidates(objects: Objects, found: list[Checkpoint], step: Step) -> list[Checkpoint]:
     """The checkpoints to try in turn, of which there is at least one. `found` lists the run's."""
     if not found:
-        raise CheckpointError(
-            f"{objects} holds no checkpoint. Give the directory that the run was given."
-        )
+        raise no_checkpoint(objects)
     if step is None:
         return found
     if step == "best":
@@ -26,10 +25,18 @@ def candidates(objects: Objects, found: list[Checkpoint], step: Step) -> list[Ch
     aside = run.rolled_back(objects)
     for among in (found, aside):
         if wanted := [checkpoint for checkpoint in among if checkpoint.step == step]:
+            if among is aside:
+                log.warning("Step %d is one that a rollback has set aside.", step)
             return wanted
     more = f" A rollback has set aside steps {_steps(aside)}." if aside else ""
     raise CheckpointError(
         f"{objects} has no checkpoint of step {step!r}. It has steps {_steps(found)}.{more}"
+    )
+
+
+def no_checkpoint(objects: Objects) -> CheckpointError:
+    return CheckpointError(
+        f"{objects} holds no checkpoint. Give the directory that the run was given."
     )
 
 

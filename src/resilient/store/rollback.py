@@ -6,7 +6,7 @@ import msgspec
 
 from resilient import hooks
 from resilient.errors import ConfigError
-from resilient.store import attempt, read, run
+from resilient.store import attempt, choosing, read, run
 from resilient.store.choosing import Step
 from resilient.store.objects import Objects
 from resilient.store.run import DAMAGED, PRUNED, ROLLED_BACK, Checkpoint
@@ -33,7 +33,8 @@ def roll_back(objects: Objects, step: Step) -> Outcome:
         finite = read.verify(checkpoint, manifest)
         return checkpoint, finite and checkpoint.label(manifest).finite is not False
 
-    read.chosen(objects, step, lambda found: found)  # A mistake should leave no trace.
+    if not run.checkpoints(objects):  # Taking the directory would make it.
+        raise choosing.no_checkpoint(objects)
     with attempt.holding(objects):
         target, finite = read.chosen(objects, step, verified)
         revived, fork = _set_aside_with(target)
