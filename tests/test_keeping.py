@@ -133,7 +133,7 @@ def test_metrics_that_one_worker_gives_never_label_another_step(script):
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 def test_one_bad_value_is_found(dtype, bad):
     values = np.ones(600_000, dtype)
-    good = Array.of(values.copy())
+    good = Array.of(values * ml_dtypes.finfo(dtype).max)
     values[-1] = bad
     arrays = {"good": good, "bad": Array.of(values), "int": Array.of(np.arange(3))}
     assert finite.not_finite(arrays, arrays) == ["bad"]
@@ -155,6 +155,17 @@ def test_nan_never_evicts_the_last_finite_checkpoint(caplog):
     assert result.returncode == 1
     assert (result.stdout.count("verified"), result.stdout.count("NOT FINITE")) == (1, 3)
     assert f"{Path.cwd()}/run: not finite" in result.stdout
+
+
+def test_a_nan_in_any_workers_share_of_the_check_is_found(script):
+    path = script("""
+        with resilient.init().scope():
+            state = {"a": tf.Variable(0.0), "b": tf.Variable(np.nan)}
+        with resilient.Loop("run", state) as loop:
+            list(loop.steps(1))
+    """)
+    assert "NaN or infinity:\n  b\n" in resilient.testing.run(path).output
+    assert kept("finite") == {1: False}
 
 
 def test_nan_outside_the_weights_is_no_alarm():

@@ -96,6 +96,7 @@ class Part(Message, frozen=True):
     common: str  # a checksum of the arrays that should be equal on all workers
     entries: list[dict[str, Any]]  # the manifest's entries for its own arrays
     files: dict[str, int]
+    not_finite: list[str] = []  # a few of the trainable variables that it has found so
 
 
 class Saved(Message, frozen=True):

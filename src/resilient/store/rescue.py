@@ -161,7 +161,9 @@ class Rescuer:
         sizes = {name: size for share in shares for name, size in share.files.items()}
         draft.write_index(entries, held.arrays | held.common)
         assumed = sorted(_local(held) - drifting) if missing else []
-        self._notes = finite.noted(held)
+        self._notes = finite.noted(
+            held.notes, finite=not finite.not_finite(held.arrays, held.trainable)
+        )
         fields = held.step, self._size, "rescue", time.time(), entries, sizes, self._notes
         manifest = Manifest(*fields, approximate, assumed)
         # A save of this step that was under way may have ended since, with everyone's values.

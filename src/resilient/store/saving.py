@@ -13,6 +13,7 @@ from resilient.store import finite, threads
 from resilient.store import manifest as manifests
 from resilient.store.arrays import Snapshot
 from resilient.store.attempt import Attempt
+from resilient.store.keeping import Label
 from resilient.store.manifest import Entry, Manifest
 from resilient.store.write import Draft, NameTaken
 
@@ -86,23 +87,25 @@ class Saver:
                 writing.result()
             if rank == 0:
                 draft.write_index(common.entries(checksums=False) + own.entries(), arrays)
-            notes = finite.noted(snapshot, self._warn_of_nan) if rank == 0 else {}
+            to_check = {*sorted(snapshot.trainable)[rank :: self._size], *diverged}
+            not_finite = finite.not_finite(arrays, to_check)[:20]
             checksums = "".join(common.arrays[name].checksum for name in common.pieces)
         finally:
             writing.exception()  # No write may outlast the report of a failure.
         writing.result()
         hooks.observer.reached("written", step)
         if rank == 0:  # This has no arrays, so that the copy can go as soon as it is written.
-            fields = step, self._size, "", 0, common.entries(), common.sizes, notes
+            fields = step, self._size, "", 0, common.entries(), common.sizes, snapshot.notes
             self._manifest = Manifest(*fields)
         entries = [entry._asdict() for entry in own.entries()]
-        return Part(manifests.checksum(checksums.encode()), entries, own.sizes)
+        return Part(manifests.checksum(checksums.encode()), entries, own.sizes, not_finite)
 
     def _warn_of_nan(self, step: int, names: list[str]) -> None:
         if not self._warned:
             self._warned = True
             log.warning(
-                "THE WEIGHTS ARE NOT FINITE: at step %d these hold NaN or infinity:%s\n%s",
+                "THE WEIGHTS ARE NOT FINITE: at step %d these hold NaN or infinity:%s\n%s If "
+                "a variable is meant to hold that, give it trainable=False.",
                 step,
                 listing(names),
                 finite.way_back(self._attempt.objects),
@@ -114,6 +117,12 @@ class Saver:
         for part in parts:
             entries += map(Entry.from_json, part.entries)
             files |= part.files
-        manifest = replace(self._manifest, kind=kind, time=time.time(), arrays=entries, files=files)
+        not_finite = sorted({name for part in parts for name in part.not_finite})
+        notes = finite.noted(self._manifest.notes, finite=not not_finite)
+        if not Label.read(notes).finite:
+            self._warn_of_nan(self._manifest.step, not_finite or ["the loss"])
+        self._manifest = manifest = replace(
+            self._manifest, kind=kind, time=time.time(), arrays=entries, files=files, notes=notes
+        )
         self._committed = self._draft.commit(manifest)
         return Saved()
