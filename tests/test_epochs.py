@@ -500,3 +500,11 @@ def test_an_evaluation_that_outlasts_the_grace_period_costs_one_step(toy, refere
     directory, evaluated = reference("distributed")
     assert_same(run, directory)
     assert evaluations() == evaluated
+
+
+@pytest.mark.long
+def test_a_kill_in_the_middle_of_an_epoch_is_rescued(toy, reference):
+    run = toy(faults=[Fault(1, 3, signal=signal.SIGKILL)], script=TUTORIAL, data="streamed")
+    assert_codes(run, [143, -9], [0, 0])
+    assert [save["step"] for save in events("save") if save["kind"] == "rescue"] == [3]
+    assert_same(run, reference("streamed")[0])

@@ -46,12 +46,12 @@ def download(url, folder):
 def test_mnist_on_two_workers_through_sigterms_and_sigkills(server, url):
     train = ROOT / "examples/mnist/train.py"
     faults = [Fault(1, 90), Fault(0, 200, signal=KILL), Fault(0, 310), Fault(1, 450, signal=KILL)]
-    rough = testing.run(train, [f"--directory={url}"], faults=faults)
+    rough = testing.run(train, [f"--directory={url}", "--steps=600"], faults=faults)
     assert_codes(rough, [143, 143], [-9, 143], [143, 143], [143, -9], [0, 0])
     assert os.listdir() == []
     assert [event["kind"] for event in events("save", url)].count("rescue") == 2
     assert servers.SECRET not in rough.output and servers.KEY not in rough.output
-    assert_codes(testing.run(train, ["--directory=calm"]), [0, 0])
+    assert_codes(testing.run(train, ["--directory=calm", "--steps=600"]), [0, 0])
     assert testing.differences(url, "calm") == []
     assert float(re.search(r"test accuracy: ([\d.]+)%", rough.output)[1]) >= 95
     download(url, "copy")
