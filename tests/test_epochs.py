@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from helpers import SCRIPTS, assert_codes, assert_exact, assert_same, command, events, wait_until
+from tensorflow.python.eager import context
 
 import resilient
 from resilient import Loop, ResilientError
@@ -508,3 +509,13 @@ def test_a_kill_in_the_middle_of_an_epoch_is_rescued(toy, reference):
     assert_codes(run, [143, -9], [0, 0])
     assert [save["step"] for save in events("save") if save["kind"] == "rescue"] == [3]
     assert_same(run, reference("streamed")[0])
+
+
+def test_no_op_is_watched_after_a_loop_that_left_both_fors():
+    data, before = shuffled(), list(context.context().op_callbacks)
+    with Loop("run", {"count": tf.Variable(0)}) as loop:
+        for _ in loop.epochs(2):
+            for _ in loop.batches(data):
+                break
+            break
+    assert context.context().op_callbacks == before

@@ -1,5 +1,6 @@
 """`Loop`: the adapter for custom training loops."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -110,14 +111,14 @@ class Loop:
         engine = self._running()
         self._open = False
         if self._calls:
-            self._calls.unit.close()
             # `sys.exit` after a `break` is as good an end as any.
             exits = isinstance(error, SystemExit) and not error.code
-            if error is None or (exits and self._calls.broke):
-                error = None
-                self._calls.end_round()
-                if self._checkpointer.restored is None:
-                    self._checkpointer.labelling.warn_if_never_given()
+            with contextlib.closing(self._calls.unit):
+                if error is None or (exits and self._calls.broke):
+                    error = None
+                    self._calls.end_round()
+                    if self._checkpointer.restored is None:
+                        self._checkpointer.labelling.warn_if_never_given()
         engine.close(error)
 
     @property

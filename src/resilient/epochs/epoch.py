@@ -58,7 +58,7 @@ class Epochs:
         self._before_batches = self._in_step = self._resumed = self._step_was_read = False
         self._batches_ended = 0.0
         self._warned: set[str] = set()
-        self._stop_watching: Callable[[], None] = lambda: None
+        self._stop_watching: Callable[[], None] | None = None
 
     @property
     def done(self) -> int:
@@ -86,8 +86,7 @@ class Epochs:
         if self._resumed:  # That code runs again, and must see what it saw the first time.
             self._restored = state.snapshot(self.step)
             state.set_small_part(checkpointer.epoch_start)
-            self.close()
-            self._stop_watching = watching.reads_of_weights(state.large_handles())
+            self._watch_ops(watching.reads_of_weights(state.large_handles()))
         else:
             checkpointer.epoch_start = state.small_part()
         self._began = Moment()
@@ -137,7 +136,7 @@ class Epochs:
     def _begin_pass(self, origin: Origin) -> Pass:
         checkpointer = self._checkpointer
         state, first, self._first = checkpointer.state, self._first, False
-        self.close()
+        self._watch_ops(None)
         self._before_batches = False
         # A restart reads data again that the script keeps, so it may draw from anything.
         if is_kept := origin.lasting is not None:
@@ -164,7 +163,7 @@ class Epochs:
     def settle(self) -> None:
         restored, self._restored = self._restored, None
         if restored:
-            self.close()
+            self._watch_ops(None)
             self._checkpointer.put_back(restored)
 
     def _warn_of_counters(self) -> None:
@@ -189,7 +188,7 @@ class Epochs:
             current.end()
             self._engine.end_step()  # So may the code after them.
             self._batches_ended = time.monotonic()
-            self._stop_watching = watching.other_passes(self._origin, self._warned)
+            self._watch_ops(watching.other_passes(self._origin, self._warned))
             del self._origin
 
     def leave_batches(self, watch: Watch) -> None:
@@ -238,8 +237,14 @@ class Epochs:
                 "as a whole. Write its inner loop as `for batch in loop.batches(data)`."
             )
 
+    def _watch_ops(self, stop: Callable[[], None] | None) -> None:
+        """Ends the current watch from `watching`. `stop` ends the one that takes its place."""
+        if self._stop_watching:
+            self._stop_watching()
+        self._stop_watching = stop
+
     def close(self) -> None:
-        self._stop_watching()
+        self._watch_ops(None)
 
 
 def _prints(arrays: dict[str, Array]) -> dict[str, str]:
