@@ -81,6 +81,15 @@ def test_a_compiled_model_gets_the_weights_and_an_unknown_name_is_refused():
         restore("run", {"model": fresh, "ema": Net()})
 
 
+def test_follow_warns_of_an_entry_with_nothing_to_restore(caplog):
+    with Loop("run", {"count": tf.Variable(7), "flip": keras.layers.ReLU()}) as loop:
+        list(loop.steps(1))
+    state = {"count": tf.Variable(0), "flip": keras.layers.ReLU()}
+    assert list(resilient.follow("run", state, timeout=5)) == [1]
+    assert int(state["count"]) == 7
+    assert "nothing under the names ['flip']" in caplog.text
+
+
 def test_a_run_of_two_workers_is_restored_with_no_cluster(script):
     path = script("""
         strategy = resilient.init()

@@ -1,5 +1,6 @@
 """`follow()`: an evaluator's view of a run. It only reads, and takes no part in agreement."""
 
+import functools
 import os
 import time
 from collections.abc import Iterator, Mapping
@@ -7,6 +8,7 @@ from typing import Any
 
 from resilient.engine.options import is_number
 from resilient.errors import CheckpointError, ConfigError
+from resilient.log import log
 from resilient.reading import read_part
 from resilient.runtime.state import LiveState
 from resilient.store import journal, story
@@ -43,6 +45,8 @@ def _follow(
     last: Checkpoint | None = None
     damaged: dict[Checkpoint, str] = {}
     limit = time.monotonic() + timeout
+    # An entry may rightly have nothing to restore, as a layer without weights has.
+    warn_once = functools.cache(lambda problem: log.warning("%s", problem))
     try:
         while True:
             finished = _has_finished(directory)  # asked first, or the last save could be missed
@@ -55,7 +59,9 @@ def _follow(
             ):
                 last = None
             newer = [c for c in listed if not last or c > last]
-            if found := newest(newer, lambda each: (each, read_part(each, entries)), damaged):
+            if found := newest(
+                newer, lambda each: (each, read_part(each, entries, warn_once)), damaged
+            ):
                 last = found[0]
                 state.restore(found[1], {})
                 del found

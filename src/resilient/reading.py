@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from resilient.engine.resizing import totals
@@ -50,8 +50,17 @@ def restore(
     return snapshot.step
 
 
-def read_part(checkpoint: Checkpoint, entries: Mapping[str, Any]) -> Snapshot:
-    """What the checkpoint has for `entries`, as for a single worker. Their models get built."""
+def _refuse(problem: str) -> None:
+    raise CheckpointError(problem)
+
+
+def read_part(
+    checkpoint: Checkpoint, entries: Mapping[str, Any], complain: Callable[[str], None] = _refuse
+) -> Snapshot:
+    """What the checkpoint has for `entries`, as for a single worker. Their models get built.
+
+    `complain` is told of entries for which it has nothing.
+    """
     manifest = checkpoint.manifest()
     with strategy.current().scope():
         late.build_models(entries, manifest.notes.get("models", {}))
@@ -66,8 +75,8 @@ def read_part(checkpoint: Checkpoint, entries: Mapping[str, Any]) -> Snapshot:
     chosen = [entry for entry in manifest.entries_of(0) if wanted(entry.name)]
     if unknown := [key for key in entries if not any(is_under(e.name, key) for e in chosen)]:
         names = sorted({entry.name.partition("/")[0] for entry in manifest.arrays})
-        raise CheckpointError(
-            f"{checkpoint} has nothing under the names {unknown}. Use those of the run's "
+        complain(
+            f"{checkpoint.objects} has nothing under the names {unknown}. Use those of the run's "
             f"state: {names}."
         )
     arrays = read.fetch(checkpoint, chosen)
