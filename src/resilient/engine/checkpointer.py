@@ -184,8 +184,7 @@ class RunCheckpointer:
         early = bool(streams) or manifest.workers != engine.size
         drifting = frozenset(manifest.drifting)
         engine.call(Restored(step, self.restored, early, drifting, self._history))
-        for _ in self._state.catch_up():
-            engine.pause()
+        self._catch_up()
 
     def at_boundary(self, step: int, *, last: bool) -> bool:
         before, self.step = self.step, step
@@ -209,8 +208,7 @@ class RunCheckpointer:
             loose.judge(self._packed_objects()[1], streams=False)
 
     def _packed_objects(self) -> tuple[Contents, list[bytes]]:
-        assert self._state
-        arrays, found = self._state.snapshot(self.step, light=True).arrays, self._state.find()
+        arrays, found = self.state.snapshot(self.step, light=True).arrays, self.state.find()
         return found, [arrays[name].data.tobytes() for name in found.objects.keys() & arrays.keys()]
 
     def aim_at(self, steps: int | None) -> None:
@@ -250,12 +248,15 @@ class RunCheckpointer:
     def put_back(self, snapshot: Snapshot) -> None:
         """Undoes what has been done to the state since `state.snapshot`."""
         self.state.restore(snapshot, {})
+        self._catch_up()
+
+    def _catch_up(self) -> None:
         for _ in self.state.catch_up():
             self.engine.pause()
 
     def pin(self) -> None:
         """Until `unpin`, boundaries stand for the state as it is now."""
-        self._pinned = self._snapshot()
+        self._pinned = self._pinned or self.state.snapshot(self.step)
 
     def unpin(self) -> None:
         self._pinned = None
@@ -282,15 +283,15 @@ class RunCheckpointer:
             self._state.close(trained=self.step > self._first_step)
 
     def _snapshot(self, *, light: bool = False) -> Snapshot:
-        assert self._state and self._hyperparameters
-        snapshot = self._pinned or self._state.snapshot(self.step, light=light)
+        assert self._hyperparameters
+        snapshot = self._pinned or self.state.snapshot(self.step, light=light)
         notes = snapshot.notes | {
             "position": self.position(),
             "hyperparameters": self._hyperparameters.notes,
             **self.labelling.label.as_note(),
         }
         start = {_EPOCH_START + name: array for name, array in self.epoch_start.items()}
-        arrays = _split(snapshot)[0].arrays | start if start or self._pinned else snapshot.arrays
+        arrays = snapshot.arrays | start
         return dataclasses.replace(snapshot, step=self.step, notes=notes, arrays=arrays)
 
 

@@ -88,8 +88,7 @@ def _check_is_free(
     ours = all(
         _manifest_file(folder) == originals.get(folder.name, b"")
         if folder in done
-        else folder.name in originals
-        and not folder.files & {run.PRUNED, run.DAMAGED, run.ROLLED_BACK}
+        else folder.name in originals and not folder.files & run.OUT_OF_USE
         for folder in folders
     )
     known = set(map(repr, events))

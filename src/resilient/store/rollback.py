@@ -9,7 +9,7 @@ from resilient.errors import ConfigError
 from resilient.store import attempt, choosing, read, run
 from resilient.store.choosing import Step
 from resilient.store.objects import Objects
-from resilient.store.run import DAMAGED, PRUNED, ROLLED_BACK, Checkpoint
+from resilient.store.run import OUT_OF_USE, ROLLED_BACK, Checkpoint
 
 
 class _Mark(msgspec.Struct):
@@ -39,8 +39,7 @@ def roll_back(objects: Objects, step: Step) -> Outcome:
         target, finite = read.chosen(objects, step, verified)
         revived, fork = _set_aside_with(target)
         # Unfinished saves are marked too, as a worker that was frozen may still commit one.
-        marks = {PRUNED, DAMAGED, ROLLED_BACK}
-        unmarked = [f for f in reversed(run.folders(objects)) if not f.files & marks]
+        unmarked = [f for f in reversed(run.folders(objects)) if not f.files & OUT_OF_USE]
         later = [folder for folder in unmarked if folder > target or folder.step > fork]
         if links := [folder for folder in later if objects.is_link(folder.name)]:
             raise ConfigError(

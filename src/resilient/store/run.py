@@ -24,6 +24,7 @@ DRAFT = "draft.json"  # from before the first byte of a save until just after it
 PRUNED = "pruned.json"  # from before the first file is deleted
 DAMAGED = "damaged.json"
 ROLLED_BACK = "rolled-back.json"
+OUT_OF_USE = frozenset({PRUNED, DAMAGED, ROLLED_BACK})
 METRICS = "metrics.json"  # those that were given after the commit
 
 _FOLDER_NAME = re.compile(r"step-\d{8,}(\.[1-9]\d*)?")
@@ -99,7 +100,7 @@ class Checkpoint:
 
     def was_committed(self) -> bool:
         """Without the mark of a draft, a missing manifest is damage rather than a cut save."""
-        if self.files & {PRUNED, DAMAGED, ROLLED_BACK}:
+        if self.files & OUT_OF_USE:
             return False
         return DRAFT not in self.files or self.contents() is not None
 
