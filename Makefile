@@ -10,7 +10,7 @@ TENSORFLOW ?= tensorflow
 # This machine may be a cloud's, and nothing here may ask its metadata server.
 export RESILIENT_CLOUD = none
 
-.PHONY: install demo test test-long test-ordinary test-storage test-clusters test-wheel simulate soak bench check wheel image sqsh
+.PHONY: install demo test test-long test-extra test-ordinary test-storage test-clusters test-wheel simulate soak bench check wheel image sqsh
 
 install: $(READY)
 
@@ -26,11 +26,14 @@ demo: $(READY)
 	$(BIN)/resilient drill --workers 2 --faults term --count 3 --keep runs examples/mnist/train.py
 
 test: $(READY)
-	$(BIN)/pytest $(IN_PAIRS) -m "not (long or alone or clusters or storage or ordinary)"
+	$(BIN)/pytest $(IN_PAIRS) -m "not (long or extra or alone or clusters or storage or ordinary)"
 
 test-long: $(READY)
 	$(BIN)/pytest $(IN_PAIRS) -m long
 	$(BIN)/pytest -m alone
+
+test-extra: $(READY)
+	$(BIN)/pytest $(IN_PAIRS) -m extra
 
 test-ordinary: $(READY)
 	$(BIN)/pytest $(IN_PAIRS) -m ordinary

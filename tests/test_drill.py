@@ -187,7 +187,7 @@ def test_a_fault_that_has_no_effect_fails_the_drill(drill, script, monkeypatch):
     assert code == 1 and "tested nothing:\n  SIGKILL in " in output
 
 
-@pytest.mark.long
+@pytest.mark.extra
 def test_steps_per_execution_loses_no_fault(drill, script):
     path = script("""
         import keras

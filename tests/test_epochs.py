@@ -1,6 +1,7 @@
 """`Loop.epochs` and `Loop.batches`."""
 
 import contextlib
+import gc
 import itertools
 import json
 import os
@@ -122,7 +123,7 @@ QUICK = "plain", "indexed", "streamed"
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=() if name in QUICK else pytest.mark.long) for name in SOURCES],
+    [pytest.param(name, marks=() if name in QUICK else pytest.mark.extra) for name in SOURCES],
 )
 def test_every_stopping_point(name):
     expected = outcome(Script(SOURCES[name]).start())
@@ -138,6 +139,7 @@ def test_every_stopping_point(name):
         assert stopped == (stop not in [("step", 11), ("after", 2)])  # Then the run has finished.
         resilient.notices.signals.inbox.clear()
         assert outcome(script.start()) == expected, stop
+    gc.collect()  # Each stop has left an iterator behind. See `no_old_iterators`.
 
 
 @pytest.mark.parametrize("name", ["plain", "streamed", "made alike in each epoch"])
@@ -471,8 +473,13 @@ def reference(undisturbed, tmp_path_factory):
     return make
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("data", ["distributed", "streamed"])
+@pytest.mark.parametrize(
+    "data",
+    [
+        pytest.param("distributed", marks=pytest.mark.long),
+        pytest.param("streamed", marks=pytest.mark.extra),
+    ],
+)
 def test_two_workers_stop_at_every_step(toy, reference, data):
     run = toy(faults=[Fault(step % 2, step) for step in range(11)], script=TUTORIAL, data=data)
     directory, evaluated = reference(data)

@@ -17,7 +17,7 @@ from resilient import testing
 EXAMPLE = ROOT / "examples" / "mnist"
 
 
-@pytest.mark.long
+@pytest.mark.extra
 def test_the_demo():
     [recipe] = re.findall(r"demo:.*\n\t\$\(BIN\)/(.*) examples", (ROOT / "Makefile").read_text())
     command = [sys.executable, "-m", *recipe.split(), EXAMPLE / "train.py"]

@@ -82,8 +82,8 @@ def test_more_epochs_go_on_and_a_finished_fit_does_nothing():
     "switches",
     [
         {"data": "numpy"},
-        pytest.param({"data": "streamed"}, marks=pytest.mark.long),
-        pytest.param({"legacy": True}, marks=pytest.mark.long),
+        pytest.param({"data": "streamed"}, marks=pytest.mark.extra),
+        pytest.param({"legacy": True}, marks=pytest.mark.extra),
     ],
     ids=str,
 )

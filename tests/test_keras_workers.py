@@ -56,13 +56,13 @@ def test_two_workers_match_one(usual, case):
     assert_matches(*usual[:2], case)
 
 
-@pytest.mark.long
+@pytest.mark.extra
 @pytest.mark.parametrize("case", RARER)
 def test_two_workers_match_one_in_rarer_cases(rarer, case):
     assert_matches(*rarer[:2], case)
 
 
-@pytest.mark.long
+@pytest.mark.extra
 @pytest.mark.parametrize("workers", [1, 3])
 def test_other_counts_match(usual, tmp_path, workers):
     assert_matches(usual[0], run_cases(tmp_path, workers, ["arrays"])[0], "arrays")

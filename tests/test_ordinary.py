@@ -119,9 +119,9 @@ ROWS = [
     Row("steps_per_execution", step=3, periods=(11,)),
     # Whole workflows
     Row("plateau", step=11),  # after the rate was first lowered
-    Row("fine_tuning", core=True, fit=1),
+    Row("fine_tuning", fit=1),
     Row("tuner_search", fit=1),
-    Row("saving", core=True),
+    Row("saving"),
 ]
 
 

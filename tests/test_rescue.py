@@ -303,8 +303,13 @@ def test_the_hold_interval():
     assert hold_interval(0.1, 0, age=3) == pytest.approx(3)
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("data", ["dataset", "streamed"])
+@pytest.mark.parametrize(
+    "data",
+    [
+        pytest.param("dataset", marks=pytest.mark.extra),
+        pytest.param("streamed", marks=pytest.mark.long),
+    ],
+)
 def test_keras(toy, data):
     fit = {"script": SCRIPTS / "fit.py", "data": data}
     toy(folder="calm", **fit)

@@ -182,7 +182,7 @@ def test_bad_input():
             call()
 
 
-@pytest.mark.long
+@pytest.mark.extra
 def test_workers_with_uneven_shards(toy, undisturbed):
     """The script checks each epoch's records. The second notice comes while input is skipped."""
     run = toy(faults=[Fault(1, 7)], script=STREAM, notice_in_skip=True)

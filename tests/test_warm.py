@@ -58,7 +58,7 @@ def test_a_warm_restart_is_like_a_cold_start(tmp_path):
     assert [b"buffered" in path.read_bytes() for path in Path("events").glob("*/*")] == [True] * 3
 
 
-@pytest.mark.long
+@pytest.mark.extra
 @pytest.mark.parametrize("seed", ["import numpy; numpy.random.seed(1)", "random.seed(1)"])
 def test_a_seed_before_the_imports_means_cold_starts(seed):
     seen, output = launch(before=seed, restarts=1)
@@ -75,19 +75,19 @@ def test_the_scripts_own_modules_come_first():
     assert [each[0] for each in seen] == [False, True]
 
 
-@pytest.mark.long
+@pytest.mark.extra
 def test_the_flag_for_cold_starts():
     assert [each[0] for each in launch("--cold", restarts=1)[0]] == [False, False]
 
 
-@pytest.mark.long
+@pytest.mark.extra
 def test_a_script_that_changes_its_mind_starts_cold():
     seen, output = launch(epochs="7 + attempt", restarts=1)
     assert [each[:2] for each in seen] == [[False, 7], [False, 8]]
     assert "Restarts will be cold" in output
 
 
-@pytest.mark.long
+@pytest.mark.extra
 def test_threads_at_import_mean_cold_starts():
     Path("site").mkdir()
     thread = "import threading, time\nthreading.Thread(target=time.sleep, args=[999], daemon=True)"

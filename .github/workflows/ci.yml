@@ -24,6 +24,7 @@ jobs:
       - run: make check
       - run: make test
       - run: make test-long
+      - run: make test-extra
       - run: make test-ordinary
       - run: make test-wheel
       - uses: mamba-org/setup-micromamba@v2
