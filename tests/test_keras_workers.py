@@ -51,6 +51,7 @@ def assert_matches(plain, workers, case):
     assert all(worker[case] == workers[0][case] for worker in workers)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("case", COMPARED)
 def test_two_workers_match_one(usual, case):
     assert_matches(*usual[:2], case)
@@ -68,6 +69,7 @@ def test_other_counts_match(usual, tmp_path, workers):
     assert_matches(usual[0], run_cases(tmp_path, workers, ["arrays"])[0], "arrays")
 
 
+@pytest.mark.long
 def test_batch_statistics_warn_once_and_survive_an_empty_batch(usual):
     _, workers, run = usual
     for worker, output in zip(workers, run.attempts[0].output, strict=True):
@@ -75,6 +77,7 @@ def test_batch_statistics_warn_once_and_survive_an_empty_batch(usual):
         assert output.count("synchronized=True") == 1
 
 
+@pytest.mark.long
 def test_shuffling_is_shared_new_each_epoch_and_follows_the_seed(usual):
     orders = np.concatenate([worker["randomness"]["orders"] for worker in usual[1]], axis=-1)
     assert (np.sort(orders) == np.arange(16)).all()
@@ -83,6 +86,7 @@ def test_shuffling_is_shared_new_each_epoch_and_follows_the_seed(usual):
     assert (orders[1] != orders[3]).any()
 
 
+@pytest.mark.long
 def test_dropout_differs_between_workers_but_its_state_does_not(usual):
     first, second = (worker["randomness"] for worker in usual[1])
     assert first["mask"] != second["mask"]
@@ -90,6 +94,7 @@ def test_dropout_differs_between_workers_but_its_state_does_not(usual):
     assert first["state"][0][1] == 1
 
 
+@pytest.mark.long
 def test_train_function_takes_a_plain_iterator_and_never_reads_ahead(usual):
     assert [worker["contract"] for worker in usual[1]] == [{"left": [1, 0], "updates": 6}] * 2
 
