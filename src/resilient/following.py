@@ -1,6 +1,5 @@
 """`follow()`: an evaluator's view of a run. It only reads, and takes no part in agreement."""
 
-import functools
 import os
 import time
 from collections.abc import Iterator, Mapping
@@ -8,7 +7,7 @@ from typing import Any
 
 from resilient.engine.options import is_number
 from resilient.errors import CheckpointError, ConfigError
-from resilient.log import log
+from resilient.log import warn_once
 from resilient.reading import read_part
 from resilient.runtime.state import LiveState
 from resilient.store import journal, story
@@ -45,8 +44,6 @@ def _follow(
     last: Checkpoint | None = None
     damaged: dict[Checkpoint, str] = {}
     limit = time.monotonic() + timeout
-    # An entry may rightly have nothing to restore, as a layer without weights has.
-    warn_once = functools.cache(lambda problem: log.warning("%s", problem))
     try:
         while True:
             finished = _has_finished(directory)  # asked first, or the last save could be missed
@@ -59,6 +56,7 @@ def _follow(
             ):
                 last = None
             newer = [c for c in listed if not last or c > last]
+            # Only a warning, as an entry such as a layer without weights has nothing to restore.
             if found := newest(
                 newer, lambda each: (each, read_part(each, entries, warn_once)), damaged
             ):
