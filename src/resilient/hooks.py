@@ -1,7 +1,7 @@
 """The one seam through which a launcher watches a worker, and a test harness steers it."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 PHASES = (
     "init",  # in init(), before the workers have met
@@ -22,11 +22,22 @@ PHASES = (
 # they mark or commit each checkpoint.
 
 
+class Pooled(NamedTuple):
+    """What a worker knows of the pool that its group was formed from."""
+
+    pool: str  # tells it from other pools, and is no secret
+    epoch: int  # A later group has a higher one.
+    hosts: int  # in this group
+    sizes: Sequence[int]  # every number of workers that a group may have, in rising order
+    most_on_a_host: int  # the workers that one host may come to run
+
+
 class Observer:
     """Does nothing. A launcher puts a subclass in `observer` before the script starts."""
 
     traces = False  # whether it wants to `see` the state
     quiet = False  # whether to log only warnings and errors, as all workers have the same news
+    pooled: Pooled | None = None
 
     def opened(self, directory: str) -> None:
         """A loop has opened this run directory."""

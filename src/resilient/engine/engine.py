@@ -94,7 +94,8 @@ class Engine:
         """Starts the journal, and the polling of notices."""
         with self._lock:
             early, self._early, self.journal = self._early, None, journal
-            for record in [do.Record("start", {"workers": self.size}), *(early or ())]:
+            hosts = {"hosts": pooled.hosts} if (pooled := hooks.observer.pooled) else {}
+            for record in [do.Record("start", {"workers": self.size} | hosts), *(early or ())]:
                 self._carry_out(record)
 
         def near() -> float:

@@ -34,6 +34,7 @@ class Request:
     trace: tuple[str, int, int | None, bool] | None = None  # a `Tracer`'s arguments
     learn: bool = False  # whether to report how the script imports TensorFlow, or check it
     quiet: bool = False  # see `Observer`
+    pooled: hooks.Pooled | None = None
 
 
 class _Reporter(hooks.Observer):
@@ -56,6 +57,7 @@ class _Reporter(hooks.Observer):
         self._loop = 0
         self._tracer = request.trace and Tracer(*request.trace)
         self.traces, self.quiet = bool(self._tracer), request.quiet
+        self.pooled = request.pooled and hooks.Pooled(*request.pooled)
 
     def opened(self, directory: str) -> None:
         self._loop = self._loops.setdefault(directory, len(self._loops))
