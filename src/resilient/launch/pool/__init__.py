@@ -1,0 +1,1 @@
+"""A group of hosts that shrinks and grows. `protocol/membership` makes its decisions."""
