@@ -10,9 +10,11 @@ from pathlib import Path
 
 import pytest
 import tensorflow as tf
+from absl import flags
 from helpers import ROOT, wait_until
 
 from resilient import Loop
+from resilient.cli import report, status
 from resilient.cli.display import Display
 from resilient.store import story
 from resilient.store.attempt import Attempt
@@ -48,6 +50,13 @@ def run():
 def resilient(*arguments, python=()):
     command = [sys.executable, *python, "-m", "resilient", *arguments]
     return subprocess.run(command, capture_output=True, text=True, timeout=120)
+
+
+def shown(command, capsys, *arguments):
+    values = flags.FlagValues()
+    command.define(values)
+    assert command.main(values, values(["resilient", *map(str, arguments)])[1:]) == 0
+    return capsys.readouterr().out
 
 
 def test_where_the_time_went():
@@ -102,6 +111,38 @@ def test_the_report_is_self_contained_and_keeps_text_as_text(run):
     assert not re.search(r'(src|href)="[^#]', page)
     (run / "report.html").write_text("mine")
     assert "someone else's file" in resilient("report", run).stderr
+
+
+def test_a_run_with_no_pool_shows_no_hosts(run, capsys):
+    assert "hosts" not in shown(status, capsys, run)
+    assert json.loads(shown(status, capsys, "--json", run))["hosts"] == []
+
+
+def test_the_hosts_of_a_pool_over_many_attempts(run, capsys):
+    rows = []
+    for number, hosts in enumerate([4, 4, *[2, 3] * 14], 1):
+        t, step = 20 * number, 10 * (number - 1)
+        resized = {"reason": "worker_count", "message": f"resize {number}"}
+        rows += [
+            (number, t, "start", {"workers": 2 * hosts, "hosts": hosts}),
+            (number, t, "restore", {"step": step}),
+            (number, t, "inexact", resized),
+            (number, t + 1, "train", {"step": step + 1}),
+            (number, t + 10, "exit", {"step": step + 10, "reason": "preempted"}),
+        ]
+    lines = [json.dumps({"attempt": a, "time": t, "event": e, **more}) for a, t, e, more in rows]
+    (run / "journal.jsonl").write_text("\n".join(lines))
+    text = shown(status, capsys, run)
+    assert "hosts: 3 at the end, between 2 and 4, 2.6 on average" in text
+    assert "hosts over time: (21 earlier), 2 for 10.0 s, 3 for 10.0 s, " in text
+    assert re.search(r"30 +\W +3 +\W +6 +\W +290 to 300", text) and text.count("resize") == 1
+    whole = json.loads(shown(status, capsys, "--json", run))
+    first = {"hosts": 4, "began": 20, "ended": 50, "first_step": 0, "last_step": 20, "seconds": 20}
+    assert whole["hosts"][0] == first and len(whole["hosts"]) == 29
+    assert whole["attempts"][2]["hosts"] == 2 and len(whole["reasons"]) == 30
+    shown(report, capsys, run)
+    page = (run / "report.html").read_text()
+    assert "<!-- hosts -->" in page and "2.6 on average" in page and "attempts (10)" in page
 
 
 def test_the_launcher_hides_noise_but_no_error(capsys, monkeypatch):

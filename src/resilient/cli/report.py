@@ -7,10 +7,12 @@ import html
 import io
 import itertools
 import os
+from collections.abc import Callable
 from typing import Any
 
 from absl import flags
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from resilient import paths
 from resilient.cli import status
@@ -22,6 +24,7 @@ from resilient.store.run import REPORT
 _COLOURS = dict(zip(story.USES, ["#2b7bba", "#3a9e5f", "#b5b5b5", "#d1495b"], strict=True))
 _MARK = '<meta name="generator" content="resilient report">'
 _LARGEST_PAGE = 256 << 20
+_FEW_ATTEMPTS = 20  # A pool's run with more gets smaller marks, and a table that unfolds.
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; max-width: 60rem; margin: 2rem auto;
   padding: 0 1rem }
@@ -81,11 +84,9 @@ def _page(path: Objects, events: list[journal.Event]) -> str:
     attempts = story.attempts(events)
     state, name = status.state_of(path, attempts), html.escape(path.location.rpartition("/")[2])
     seconds = story.totals(attempts)
-    rows = "".join(
-        "<tr>" + "".join(f"<td>{html.escape(cell)}</td>" for cell in row) + "</tr>\n"
-        for row in status.attempt_rows(attempts, state)
-    )
-    reasons = status.reason_lines(story.reasons(attempts))
+    stretches = story.stretches(attempts)
+    hosts = f"\nHosts: {status.hosts_summary(stretches, state)}." if stretches else ""
+    reasons = status.reason_lines(attempts)
     exact = (
         f"<p>The run is not exact:</p><ul>{''.join(f'<li>{html.escape(r)}</li>' for r in reasons)}"
         "</ul>"
@@ -98,19 +99,41 @@ def _page(path: Objects, events: list[journal.Event]) -> str:
 <h1>{name}</h1>
 <p>{state.capitalize()}, at step {attempts[-1].last_step:,} in attempt {attempts[-1].number}.
 Useful training took
-{story.useful_share(attempts) or 0:.0%} of {status.duration(sum(seconds.values()))}.</p>
+{story.useful_share(attempts) or 0:.0%} of {status.duration(sum(seconds.values()))}.{hosts}</p>
 {exact}
 <h2>Progress</h2>{_svg(_progress(events, attempts))}
 <h2>Where the time went</h2>{_svg(_time_used(seconds))}
 <h2>Attempts</h2>
-<table><tr>{"".join(f"<th>{column}</th>" for column in status.ATTEMPT_COLUMNS)}</tr>
-{rows}</table></html>
+{_attempts(attempts, state)}</html>
 """
 
 
+def _is_crowded(attempts: list[story.Summary]) -> bool:
+    return len(attempts) > _FEW_ATTEMPTS and bool(story.stretches(attempts))
+
+
+def _attempts(attempts: list[story.Summary], state: str) -> str:
+    head = "".join(f"<th>{column}</th>" for column in status.attempt_columns(attempts))
+    rows = [
+        "<tr>" + "".join(f"<td>{html.escape(cell)}</td>" for cell in row) + "</tr>\n"
+        for row in status.attempt_rows(attempts, state)
+    ]
+
+    def table(part: list[str]) -> str:
+        return f"<table><tr>{head}</tr>\n{''.join(part)}</table>"
+
+    if not _is_crowded(attempts):
+        return table(rows)
+    earlier, last = rows[:-_FEW_ATTEMPTS], rows[-_FEW_ATTEMPTS:]
+    summary = f"<summary>Earlier attempts ({len(earlier)})</summary>"
+    return f"<details>{summary}{table(earlier)}</details>\n{table(last)}"
+
+
 def _progress(events: list[journal.Event], attempts: list[story.Summary]) -> Figure:
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
-    axes = figure.subplots()
+    pooled, crowded = bool(story.stretches(attempts)), _is_crowded(attempts)
+    figure = Figure(figsize=(9, 4.9 if pooled else 3.6), layout="constrained")
+    panels: Any = figure.subplots(2, sharex=True, height_ratios=[5, 2]) if pooled else None
+    axes: Any = panels[0] if pooled else figure.subplots()
     origin, span = attempts[0].began, attempts[-1].ended - attempts[0].began
     unit, size = (
         ("hours", 3600) if span > 7200 else ("minutes", 60) if span > 300 else ("seconds", 1)
@@ -138,7 +161,8 @@ def _progress(events: list[journal.Event], attempts: list[story.Summary]) -> Fig
         axes.plot([at(t) for t in times], steps, color=_COLOURS["training"], label=label)
     if notices:
         times, where = tuple(at(e["time"]) for e in notices), axes.get_xaxis_transform()
-        axes.vlines(times, 0, 1, "#e69500", "dashed", label="notice", transform=where, lw=1)
+        top, style = (0.04, "solid") if crowded else (1, "dashed")
+        axes.vlines(times, 0, top, "#e69500", style, label="notice", transform=where, lw=1)
     for label, marker, use in [("save", "o", "saving"), ("rescue", "X", "redone")]:
         saves = [
             e
@@ -147,12 +171,28 @@ def _progress(events: list[journal.Event], attempts: list[story.Summary]) -> Fig
         ]
         if saves:
             points = [at(e["time"]) for e in saves], [story.number(e, "step") for e in saves]
-            axes.plot(*points, marker, color=_COLOURS[use], label=label)
-    axes.set(xlabel=f"wall time ({unit})", ylabel="step")
+            axes.plot(*points, marker, color=_COLOURS[use], label=label, ms=3 if crowded else None)
+    if pooled:
+        _hosts(panels[1], attempts, at)
+    axes.set(ylabel="step")
+    figure.axes[-1].set(xlabel=f"wall time ({unit})")
     axes.spines[["top", "right"]].set_visible(False)
     if axes.get_legend_handles_labels()[0]:
         figure.legend(loc="outside upper center", ncols=6, frameon=False)
     return figure
+
+
+def _hosts(axes: Any, attempts: list[story.Summary], at: Callable[[float], float]) -> None:
+    """A block for each attempt. The gaps are the times in which no group trained."""
+    known = [attempt for attempt in attempts if attempt.hosts]
+    counts, starts, ends = zip(*((a.hosts, at(a.began), at(a.ended)) for a in known), strict=True)
+    widths = [end - start for start, end in zip(starts, ends, strict=True)]
+    axes.bar(starts, counts, widths, align="edge", color="#b9d5ea", lw=0)
+    axes.hlines(counts, starts, ends, color=_COLOURS["training"])
+    axes.yaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5]))
+    axes.set(ylabel="hosts", ylim=(0, 1.1 * max(counts)))
+    axes.use_sticky_edges = False
+    axes.spines[["top", "right"]].set_visible(False)
 
 
 def _time_used(seconds: dict[str, float]) -> Figure:

@@ -15,12 +15,14 @@ from rich.console import Console
 from rich.table import Table
 
 from resilient.errors import ConfigError
+from resilient.inexact import Reason
 from resilient.store import attempt, inventory, journal, live, run, story
 from resilient.store.keeping import way_back
 from resilient.store.objects import Objects, is_url
 
-ATTEMPT_COLUMNS = "attempt", "workers", "steps", "ended", "steps lost", "time to recover"
+_ATTEMPT_COLUMNS = "workers", "steps", "ended", "steps lost", "time to recover"
 _CHECKPOINT_COLUMNS = "step", "size", "kind", "age", "condition", "kept as", "metrics"
+_STRETCHES_SHOWN = 8
 
 
 def define(values: flags.FlagValues) -> None:
@@ -56,12 +58,13 @@ def main(values: flags.FlagValues, arguments: list[str]) -> int:
     aside = [{"step": each.step, "folder": each.name} for each in run.rolled_back(path)]
     news = live.news(path)
     state, useful = state_of(path, attempts), story.useful_share(attempts)
-    reasons = story.reasons(attempts)
+    reasons, stretches = story.reasons(attempts), story.stretches(attempts)
     if values.json:
         hidden = "progress", "saves", "inexact"
         rows = [{k: v for k, v in vars(a).items() if k not in hidden} for a in attempts]
         whole = {"state": state, "exact": not reasons, "reasons": reasons, "useful_share": useful}
         whole |= {"progress": news and _progress(news), "attempts": rows}
+        whole |= {"hosts": [vars(each) for each in stretches]}
         print(json.dumps(whole | {"checkpoints": checkpoints, "set_aside": aside}, indent=2))
     else:
         width = None if sys.stdout.isatty() else 1000  # One line a row, for grep.
@@ -73,13 +76,17 @@ def main(values: flags.FlagValues, arguments: list[str]) -> int:
             age = duration(time.time() - events[-1]["time"])
             console.print(f"steps and times are as of the journal's last line, {age} ago")
         console.print("exact: no" if reasons else "exact: yes, as far as the journal knows")
-        for line in reason_lines(reasons):
+        for line in reason_lines(attempts):
             console.print(textwrap.indent(line, "  "), soft_wrap=True)
         if useful is not None:
             console.print(f"useful share of wall time: {useful:.0%}")
+        if stretches:
+            console.print(f"hosts: {hosts_summary(stretches, state)}", soft_wrap=True)
+        if len(stretches) > 1:
+            console.print(f"hosts over time: {_hosts_over_time(stretches)}", soft_wrap=True)
         if len(attempts) > 20:
             console.print(f"the last 20 of {len(attempts)} attempts; --json gives all")
-        console.print(_table(ATTEMPT_COLUMNS, attempt_rows(attempts, state)[-20:]))
+        console.print(_table(attempt_columns(attempts), attempt_rows(attempts, state)[-20:]))
         rows_of_text = [_checkpoint_row(each, values.verify) for each in checkpoints]
         console.print(_table(_CHECKPOINT_COLUMNS, rows_of_text))
         if aside:
@@ -111,12 +118,41 @@ def state_of(path: Objects, attempts: list[story.Summary]) -> str:
     return "live" if attempt.looks_live(path) else story.state(path, attempts)
 
 
-def reason_lines(reasons: list[dict[str, Any]]) -> list[str]:
-    lines = [f"attempt {each['attempt']}: {each['message']}" for each in reasons]
+def hosts_summary(stretches: list[story.Stretch], state: str) -> str:
+    counts = [each.hosts for each in stretches]
+    text = f"{counts[-1]} {'now' if state == 'live' else 'at the end'}"
+    if min(counts) == max(counts):
+        return f"{text}, as in every attempt"
+    text += f", between {min(counts)} and {max(counts)}"
+    if seconds := sum(each.seconds for each in stretches):
+        text += f", {sum(each.hosts * each.seconds for each in stretches) / seconds:.1f} on average"
+    return text
+
+
+def _hosts_over_time(stretches: list[story.Stretch]) -> str:
+    parts = [f"{each.hosts} for {duration(each.seconds)}" for each in stretches[-_STRETCHES_SHOWN:]]
+    earlier = len(stretches) - len(parts)
+    return ", ".join([f"({earlier} earlier)"] * bool(earlier) + parts)
+
+
+def reason_lines(attempts: list[story.Summary]) -> list[str]:
+    reasons = story.reasons(attempts)
+    # A pool's changes of size are routine, and would crowd out the other reasons.
+    resizes = [each for each in reasons if each["reason"] == Reason.WORKER_COUNT]
+    folded = resizes[1:] if story.stretches(attempts) else []
+    lines = [f"attempt {r['attempt']}: {r['message']}" for r in reasons if r not in folded]
+    if folded:
+        lines.insert(reasons.index(resizes[0]) + 1, "the number of workers changed again later")
     return lines[:20] + [f"... and {len(lines) - 20} more; --json gives all"] * (len(lines) > 20)
 
 
+def attempt_columns(attempts: list[story.Summary]) -> tuple[str, ...]:
+    return "attempt", *["hosts"] * bool(story.stretches(attempts)), *_ATTEMPT_COLUMNS
+
+
 def attempt_rows(attempts: list[story.Summary], state: str) -> list[list[str]]:
+    pooled = bool(story.stretches(attempts))
+
     def ending(each: story.Summary) -> str:
         if each.reason == "unknown":
             return "running" if state == "live" and each is attempts[-1] else "killed, with no word"
@@ -132,6 +168,7 @@ def attempt_rows(attempts: list[story.Summary], state: str) -> list[list[str]]:
     return [
         [
             str(each.number),
+            *[known(each.hosts)] * pooled,
             known(each.workers),
             f"{each.first_step} to {each.last_step}",
             ending(each),

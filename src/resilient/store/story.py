@@ -35,6 +35,19 @@ class Summary:
     progress: list[tuple[float, int]] = field(default_factory=list)  # (time, steps done)
     saves: list[Event] = field(default_factory=list)
     inexact: list[Event] = field(default_factory=list)
+    hosts: int | None = None  # known only in a pool
+
+
+@dataclass
+class Stretch:
+    """Attempts in a row that had the same number of hosts."""
+
+    hosts: int
+    began: float  # Unix times
+    ended: float
+    first_step: int
+    last_step: int
+    seconds: float = 0.0  # in the attempts, without the waits between them
 
 
 def number(event: Event, key: str, default: Any = 0) -> Any:
@@ -85,6 +98,7 @@ def _attempt(events: list[Event]) -> Summary:
         progress=progress,
         saves=[event for event in events if event["event"] == "save"],
         inexact=[event for event in events if event["event"] == "inexact"],
+        hosts=number(last.get("start", {}), "hosts", None),
     )
 
 
@@ -100,6 +114,20 @@ def _uses(attempt: Summary, events: list[Event], until: float, kept: int) -> dic
     last_save = min(number(saves[-1], "seconds"), max(saves[-1]["time"] - stop, 0)) if saves else 0
     rest = max(total - (stop - start) - last_save, 0.0)
     return dict(zip(USES, [stepping - redone, held_up + last_save, rest, redone], strict=True))
+
+
+def stretches(found: list[Summary]) -> list[Stretch]:
+    """The number of hosts over time. It is empty for a run that had no pool."""
+    result = []
+    for hosts, group in itertools.groupby(found, lambda attempt: attempt.hosts):
+        if hosts:
+            row = list(group)
+            first, last = row[0], row[-1]
+            seconds = sum(max(attempt.ended - attempt.began, 0) for attempt in row)
+            result.append(
+                Stretch(hosts, first.began, last.ended, first.first_step, last.last_step, seconds)
+            )
+    return result
 
 
 def history(found: list[Summary]) -> History:
