@@ -30,6 +30,13 @@ class Pooled(NamedTuple):
     hosts: int  # in this group
     sizes: Sequence[int]  # every number of workers that a group may have, in rising order
     most_on_a_host: int  # the workers that one host may come to run
+    unlike: str = ""  # how this machine differs from the first, where that changes the result
+
+
+class Order(NamedTuple):
+    """From a pool's launcher to a worker: the group is over."""
+
+    lost: int | None = None  # A worker that is out of reach. With none, all save and exit.
 
 
 class Observer:
@@ -58,6 +65,10 @@ class Observer:
     def hurried(self) -> bool:
         """Whether a person is waiting for the run to stop, so that no grace period applies."""
         return False
+
+    def orders(self) -> list[Order]:
+        """Those that have come since the last call."""
+        return []
 
 
 observer = Observer()

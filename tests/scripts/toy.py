@@ -19,6 +19,7 @@ rank = resilient.Cluster.from_env().rank
 steps, pause, late = switch("steps", 12), switch("pause", 0), switch("late", None)
 fail, directory = switch("fail", None), switch("directory", "run").format(rank=rank)
 held = switch("held", [])  # The steps before these last until the held copy is due for a refresh.
+slow_until = switch("slow_until", None)  # a file, which a test makes once its faults are done
 steps = steps[rank] if isinstance(steps, list) else steps
 
 
@@ -88,6 +89,8 @@ def train():
             if "walkers" in state:
                 walkers.assign_add([rank + 1.0])
             time.sleep(pause)
+            if slow_until and not os.path.exists(slow_until):
+                time.sleep(0.05 + step / 100)  # ever slower, so that the run doesn't end too soon
         if late == [rank, "inside"]:
             time.sleep(5)
     if late == [rank, "outside"]:

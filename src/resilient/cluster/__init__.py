@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from resilient import hooks
 from resilient.cluster import hosts, kubernetes, peers, sagemaker, slurm, tf_config
 from resilient.cluster.found import Found, Reader
 
@@ -46,7 +47,8 @@ class Cluster:
         settings = {name: value.strip() for name, value in given.items() if value.strip()}
         found = next(filter(None, (read(settings) for read in _READERS)), None)
         found = found or Found("", cls.workers, 0)
-        if len(found.workers) == 1 and not found.evaluator:
+        # A scheduler's ranks count a pool's hosts, of which only one may be left.
+        if len(found.workers) == 1 and not (found.evaluator or hooks.observer.pooled):
             peers.check(
                 settings, found, peers.RANKS if slurm.is_step(settings) else peers.LAUNCHERS
             )

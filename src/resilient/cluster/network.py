@@ -28,6 +28,13 @@ def resolves(host: str) -> bool:
         return False
 
 
+def listen(host: str, port: int) -> socket.socket:
+    """With an empty `host`, on all of this machine's addresses."""
+    both = not host and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
+    return socket.create_server((host, port), family=family, backlog=4096, dualstack_ipv6=both)
+
+
 def proxy_bypass(workers: Sequence[str], environ: Mapping[str, str]) -> dict[str, str]:
     """The variables that keep gRPC from sending traffic for `workers` to a proxy."""
     if not any(environ.get(name) for name in _PROXIES):

@@ -98,6 +98,13 @@ class Engine:
             for record in [do.Record("start", {"workers": self.size} | hosts), *(early or ())]:
                 self._carry_out(record)
 
+        if pooled and pooled.unlike:
+            inexact.report(
+                inexact.Reason.OTHER_HARDWARE,
+                f"THIS RUN IS NOT EXACT: {pooled.unlike}, so it will match an undisturbed one "
+                "within rounding at best. For the same bits, use machines of one type.",
+            )
+
         def near() -> float:
             with self._lock:
                 return max(limits.NEAR, 3 * self._worker.countdown.save_seconds(time.monotonic()))
@@ -336,8 +343,16 @@ class Engine:
             time.sleep(limits.TICK)
             if self._worker.countdown.deadline == math.inf:
                 self._diagnosis.count_subprocesses()
+            for order in () if self._unwatched.is_set() else hooks.observer.orders():
+                self._happen(_event_of(order))
             awaited = self._network.awaited if self._network else 0
             self._happen(on.Tick(bool(self.trouble.calls), self.trouble.seconds, awaited))
+
+
+def _event_of(order: hooks.Order) -> on.Event:
+    if order.lost is None:
+        return on.Notice("a change in the pool", 0.0, time.monotonic())
+    return on.PeerLost(order.lost)
 
 
 def _service() -> private.CoordinationService | None:

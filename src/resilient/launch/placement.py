@@ -51,6 +51,18 @@ class Placement:
         return [{"TF_CONFIG": json.dumps(config)} for config in configs]
 
 
+class Dealt(Placement):
+    """For a pool, which gives each group's addresses."""
+
+    def __init__(self, addresses: list[str], ranks: range) -> None:
+        self._addresses, self.ranks = addresses, ranks
+        self.several_hosts = len(addresses) > len(ranks)
+
+    @contextlib.contextmanager
+    def configs(self) -> Iterator[list[dict[str, str]]]:
+        yield self._describe(self._addresses)
+
+
 @contextlib.contextmanager
 def _reserved_ports(count: int) -> Iterator[list[int]]:
     """Free ports, bound but not listening: a worker can take one, and nothing else is given it."""

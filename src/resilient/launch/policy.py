@@ -7,8 +7,6 @@ from typing import Any
 from resilient.errors import RESTART_CODE
 from resilient.protocol import limits
 
-FRUITLESS_RESTARTS = 3
-
 
 class Outcome(enum.Enum):
     FINISHED = enum.auto()
@@ -27,6 +25,8 @@ class Tally:
     saved: int = 0
     noticed: set[int] = field(default_factory=set)  # the workers, of any host, that got a notice
     missing: str = ""  # why a worker could not find the module to run, if one could not
+    called_off: bool = False  # whether workers on another host have ended early, or are lost
+    dismissed: set[int] = field(default_factory=set)  # killed by us, for want of their peers
     _in_loop: set[int] = field(default_factory=set)
     _restored: dict[int, int] = field(default_factory=dict)
     _left_loop: set[int] = field(default_factory=set)
@@ -60,6 +60,11 @@ class Tally:
         return next(((r, c) for r, c in self.codes.items() if c > 0 and c not in expected), None)
 
     @property
+    def crashed(self) -> bool:
+        """Whether a worker died of a signal or was frozen, rather than that it only lost a peer."""
+        return any(code < 0 for rank, code in self.codes.items() if rank not in self.dismissed)
+
+    @property
     def outcome(self) -> Outcome:
         if self.error:
             return Outcome.FAILED
@@ -69,6 +74,7 @@ class Tally:
         """The seconds that a worker gets to end by itself, after another has ended early."""
         if rank not in self._in_loop:  # It has nothing to save, and may wait for its peer for long.
             return limits.NOT_IN_LOOP_AFTER_ERROR if self.error else limits.NOT_IN_LOOP
-        if self._left_loop & self.codes.keys():  # Nobody leaves before the state is safe.
+        # Nobody leaves before the state is safe.
+        if self._left_loop & self.codes.keys() or (self.called_off and rank in self._left_loop):
             return limits.AFTER_PEER_LEFT
         return limits.IN_LOOP

@@ -17,6 +17,7 @@ from typing import Any
 import psutil
 
 from resilient.errors import ResilientError
+from resilient.hooks import Order
 from resilient.launch.imports import Imports
 from resilient.launch.worker import Request
 from resilient.protocol import limits
@@ -91,10 +92,13 @@ class WorkerProcess:
         self.pid: int | None = None
         self.code: int | None = None
         self._post = post
+        self._closed = False
         self._channel, channel = socket.socketpair()
         hurry, self._hurry = os.pipe()
+        orders, self._orders = os.pipe()
+        os.set_blocking(self._orders, False)
         status, stdout, stderr = os.pipe(), os.pipe(), _packet_pipe()
-        theirs = [status[1], channel.detach(), hurry, stdout[1], stderr[1]]
+        theirs = [status[1], channel.detach(), hurry, orders, stdout[1], stderr[1]]
         try:
             parent.fork(theirs)
         finally:
@@ -121,8 +125,16 @@ class WorkerProcess:
 
     def hurry(self) -> None:
         """Cancels the grace period of any notice still to come."""
+        self._write(self._hurry, b"h")
+
+    def order(self, order: Order) -> None:
+        """The worker heeds it as soon as it is in a loop."""
+        self._write(self._orders, json.dumps(order).encode() + b"\n")
+
+    def _write(self, descriptor: int, content: bytes) -> None:
         with contextlib.suppress(OSError):
-            os.write(self._hurry, b"h")
+            if not self._closed:  # The descriptor's number may be another file's by now.
+                os.write(descriptor, content)
 
     @property
     def frozen(self) -> bool:
@@ -131,8 +143,10 @@ class WorkerProcess:
         return False
 
     def close(self) -> None:
+        self._closed = True
         self._channel.close()
         os.close(self._hurry)
+        os.close(self._orders)
 
     def _talk(self, request: Request) -> None:
         with contextlib.suppress(OSError), self._channel.makefile("rb") as lines:

@@ -9,6 +9,7 @@ import importlib.machinery
 import io
 import os
 import runpy
+import site
 import sys
 import threading
 import types
@@ -17,6 +18,8 @@ from collections.abc import Iterator
 from itertools import chain, compress, starmap, tee
 from pathlib import Path
 from typing import Any
+
+import resilient
 
 MODULE_FLAG = "-m"
 
@@ -69,6 +72,22 @@ def run(argv: list[str], *, quick_exit: bool) -> None:
     if quick_exit and "tensorflow" in sys.modules:
         _exit_quickly(code, inherited)
     sys.exit(code)
+
+
+def own_files() -> dict[str, str]:
+    """By module, the files of the script and of what it has imported from outside any library."""
+    libraries = *site.getsitepackages(), site.getusersitepackages(), os.path.dirname(os.__file__)
+    folders = tuple(os.path.join(folder, "") for folder in (*libraries, *resilient.__path__))
+    files = {
+        name: getattr(module, "__dict__", {}).get("__file__")
+        for name, module in [*sys.modules.items()]
+    }
+    return {
+        name: path
+        for name, path in files.items()
+        if isinstance(path, str) and path.endswith(".py") and os.path.isabs(path)
+        if not path.startswith(folders) and name != "__mp_main__"
+    } | {"__main__": str(files["__main__"])}
 
 
 def _load_file(argv: list[str], main: types.ModuleType) -> types.CodeType:

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from resilient import paths
 from resilient.errors import ConfigError
 from resilient.launch.placement import Placement
-from resilient.launch.policy import FRUITLESS_RESTARTS, Outcome, Tally
+from resilient.launch.policy import Outcome, Tally
 from resilient.launch.process import Message, Parent, WorkerProcess
 from resilient.launch.script import MODULE_FLAG
 from resilient.launch.worker import Request
@@ -20,7 +20,7 @@ from resilient.protocol import limits
 from resilient.protocol.messages import Recurs
 
 _POLL_SECONDS = 0.05
-_INTERRUPTED_CODE = 130
+INTERRUPTED_CODE = 130
 
 
 class Supervisor:
@@ -36,11 +36,13 @@ class Supervisor:
         self.size = workers
         self.placement = Placement(workers)
         self.workers: list[WorkerProcess] = []
-        self._argv = list(argv)
+        self.argv = list(argv)
         self._env = {**os.environ, **(env or {})}
-        self._inbox: queue.SimpleQueue[tuple[int, Message]] = queue.SimpleQueue()
-        self._signals: list[int] = []
-        self._stopping = False
+        self.inbox: queue.SimpleQueue[tuple[int, Message]] = queue.SimpleQueue()
+        self.signals: list[int] = []
+        self.stopping = False
+        self._tally = Tally()
+        self._since = 0.0  # when a worker last ended, here or on another host
         self._opened = ""  # the run directory that a worker opened last
 
     def parent(self) -> Parent:
@@ -60,7 +62,7 @@ class Supervisor:
 
     def on_signal(self, number: int, *_: object) -> None:
         """A handler for the launcher's own signals."""
-        self._inbox.put((-1, {"event": "signal", "number": number}))
+        self.inbox.put((-1, {"event": "signal", "number": number}))
 
     def run(self) -> int:
         """Gives the exit code."""
@@ -69,14 +71,12 @@ class Supervisor:
             tally = self.attempt()
             if tally.outcome is Outcome.FINISHED:
                 return 0
-            if signal.SIGINT in self._signals:
-                return _INTERRUPTED_CODE
+            if signal.SIGINT in self.signals:
+                return INTERRUPTED_CODE
             if tally.error:
                 rank, code = self.placement.ranks[tally.error[0]], tally.error[1]
-                return self._give_up(
-                    f"Worker {rank} failed with code {code}; not restarting.", code
-                )
-            if self._stopping:
+                return self.give_up(f"Worker {rank} failed with code {code}; not restarting.", code)
+            if self.stopping:
                 return tally.restart_code
             # Another host may have made the save, which then shows only in the next restore.
             if tally.progress or tally.restored > furthest:
@@ -84,18 +84,17 @@ class Supervisor:
             elif tally.noticed <= set(self.placement.ranks):  # Another host may be going away.
                 fruitless += 1
             furthest = max(furthest, tally.restored, tally.saved)
-            ends = ", ".join(_describe(code) for _, code in sorted(tally.codes.items()))
-            if fruitless > FRUITLESS_RESTARTS:
-                why = (
-                    f"Giving up: {FRUITLESS_RESTARTS} restarts in a row saved no new step ({ends})."
-                )
+            ends = ", ".join(describe(code) for _, code in sorted(tally.codes.items()))
+            if fruitless > limits.FRUITLESS_RESTARTS:
+                count = limits.FRUITLESS_RESTARTS
+                why = f"Giving up: {count} restarts in a row saved no new step ({ends})."
                 if not tally.noticed:
-                    return self._give_up(why, 1)
+                    return self.give_up(why, 1)
                 self.say(why)
                 return tally.restart_code
             self.say(f"The workers ended ({ends}); restarting.")
 
-    def _give_up(self, why: str, code: int) -> int:
+    def give_up(self, why: str, code: int) -> int:
         """Tells the journal too, or the run would seem to be waiting for its next start."""
         self.say(why)
         if self._opened:
@@ -106,13 +105,13 @@ class Supervisor:
 
     def attempt(self) -> Tally:
         """Starts every worker once, and waits for all to end."""
-        tally = Tally()
+        self._tally = tally = Tally()
         self.workers = []
         with self.placement.configs() as configs:
             try:
                 parent = self.parent()
                 for rank, config in enumerate(configs):
-                    request = Request(self._argv, self._env | config, self._cwd)
+                    request = Request(self.argv, self._env | config, self._cwd)
                     post = functools.partial(self._post, rank)
                     self.workers.append(WorkerProcess(parent, self.request(rank, request), post))
                 self._watch(tally)
@@ -122,38 +121,51 @@ class Supervisor:
                     worker.close()
         if tally.missing:
             raise ConfigError(
-                f"Can't run the module {self._argv[1]!r}: {tally.missing.rstrip('.')}.\nGive a "
+                f"Can't run the module {self.argv[1]!r}: {tally.missing.rstrip('.')}.\nGive a "
                 "dotted name, such as package.train, of a module or of a package with a "
                 "__main__.py. It must be installed, in the working directory, or on PYTHONPATH."
             )
         return tally
 
+    def call_off(self) -> None:
+        """Workers on another host have ended early, so those here can't go on for long either."""
+        self._tally.called_off, self._since = True, time.monotonic()
+
+    def idle(self) -> None:
+        """Between attempts, waits a moment for a signal."""
+        with contextlib.suppress(queue.Empty):
+            message = self.inbox.get(timeout=_POLL_SECONDS / 5)[1]
+            if message["event"] == "signal":
+                self._pass_on(message["number"])
+
     def _post(self, rank: int, message: Message) -> None:
-        self._inbox.put((rank, message))
+        self.inbox.put((rank, message))
 
     def _watch(self, tally: Tally) -> None:
-        since = 0.0  # when the last worker ended
         thawed = dict.fromkeys(self.workers, time.monotonic())
         while len(tally.codes) < self.size:
             self.poll()
             with contextlib.suppress(queue.Empty):
-                rank, message = self._inbox.get(timeout=_POLL_SECONDS)
+                rank, message = self.inbox.get(timeout=_POLL_SECONDS)
                 if message["event"] == "signal":
                     self._pass_on(message["number"])
                     continue
                 tally.note(rank, message)
                 self.heard(rank, message)
                 if message["event"] == "ended":
-                    since = time.monotonic()
+                    self._since = time.monotonic()
                 elif message["event"] == "notice":
                     self._note_notice(message)
                 elif message["event"] == "opened":
                     self._opened = message["directory"]
             if self.placement.several_hosts or tally.codes:
                 self._end_frozen(thawed)
-            if tally.outcome is not Outcome.FINISHED:
+            if tally.outcome is not Outcome.FINISHED or tally.called_off:
                 for rank, worker in enumerate(self.workers):
-                    if worker.frozen or time.monotonic() - since > tally.patience(rank):
+                    if worker.frozen:
+                        worker.send_signal(signal.SIGKILL)
+                    elif time.monotonic() - self._since > tally.patience(rank):
+                        tally.dismissed.add(rank)
                         worker.send_signal(signal.SIGKILL)
 
     def _end_frozen(self, thawed: dict[WorkerProcess, float]) -> None:
@@ -171,20 +183,20 @@ class Supervisor:
         again = notice["recurs"] == Recurs.EVERYWHERE or (
             here and notice["recurs"] == Recurs.ON_HOST
         )
-        self._stopping |= again or notice["signal"] in self._signals
+        self.stopping |= again or notice["signal"] in self.signals
 
     def _pass_on(self, number: int) -> None:
         send = signal.SIGTERM if number == signal.SIGINT else number
         # The script may have a use of its own for the other signals.
-        self._stopping |= send == signal.SIGTERM
-        if number == signal.SIGINT and number in self._signals:
+        self.stopping |= send == signal.SIGTERM
+        if number == signal.SIGINT and number in self.signals:
             self.say("Aborting.")
             send = signal.SIGKILL
         elif number == signal.SIGINT:
             self.say("Saving and stopping. Press Ctrl-C again to abort.")
             for worker in self.workers:
                 worker.hurry()
-        self._signals.append(number)
+        self.signals.append(number)
         for worker in self.workers:
             worker.send_signal(send)
 
@@ -202,5 +214,5 @@ def _check_script(path: str) -> None:
         open(path, "rb").close()
 
 
-def _describe(code: int) -> str:
+def describe(code: int) -> str:
     return f"code {code}" if code >= 0 else signal.strsignal(-code) or f"signal {-code}"

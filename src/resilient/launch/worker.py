@@ -35,12 +35,13 @@ class Request:
     learn: bool = False  # whether to report how the script imports TensorFlow, or check it
     quiet: bool = False  # see `Observer`
     pooled: hooks.Pooled | None = None
+    rehearse: bool = False  # whether to exit where the script would meet its peers, or train
 
 
 class _Reporter(hooks.Observer):
-    def __init__(self, channel: socket.socket, hurry: int, request: Request) -> None:
+    def __init__(self, channel: socket.socket, hurry: int, orders: int, request: Request) -> None:
         self._channel = channel
-        self._hurry = hurry
+        self._hurry, self._orders = hurry, orders
         self._request = request
         self._pauses = set(map(tuple, request.pauses))
         self._sending = threading.Lock()
@@ -69,9 +70,7 @@ class _Reporter(hooks.Observer):
             threading.Event().wait()  # The drill kills us once all have got here.
 
     def reached(self, phase: str, step: int | None = None) -> None:
-        if self.watch:  # The script has its imports behind it.
-            self.watch.end()
-            self.watch = None
+        self._end_imports()
         if phase == "step" and (self._request.every_step or time.monotonic() > self._next_progress):
             self._next_progress = time.monotonic() + _PROGRESS_SECONDS
             self._send({"event": "step", "step": step})
@@ -82,10 +81,20 @@ class _Reporter(hooks.Observer):
                 self._send({"event": "paused", "phase": phase, "step": step})
                 self._channel.recv(1)
 
+    def _end_imports(self) -> None:
+        if self.watch:
+            self.watch.end()
+            self.watch = None
+        if self._request.rehearse:
+            self._send({"event": "rehearsed", "files": script.own_files()})
+            os._exit(0)
+
     def recorded(self, event: dict[str, Any]) -> None:
         self._send(event)
 
     def directory(self, location: str, *, train: bool) -> str:
+        if train and self._request.rehearse:
+            self._end_imports()
         if not self._scratch:
             return location
         if train:
@@ -97,13 +106,25 @@ class _Reporter(hooks.Observer):
         poll.register(self._hurry, select.POLLIN)
         return bool(poll.poll(0))
 
+    def orders(self) -> list[hooks.Order]:
+        try:
+            lines = os.read(self._orders, 1 << 16).splitlines()
+        except OSError:  # There are none.
+            return []
+        return [hooks.Order(*json.loads(line)) for line in lines]
+
     def _send(self, message: dict[str, Any]) -> None:
         with self._sending, contextlib.suppress(OSError):
             self._channel.sendall(json.dumps({**message, "loop": self._loop}).encode() + b"\n")
 
 
 def run(
-    preloaded: imports.Preloaded, channel_descriptor: int, hurry: int, stdout: int, stderr: int
+    preloaded: imports.Preloaded,
+    channel_descriptor: int,
+    hurry: int,
+    orders: int,
+    stdout: int,
+    stderr: int,
 ) -> None:
     for descriptor, target, stream in [(stdout, 1, sys.stdout), (stderr, 2, sys.stderr)]:
         os.dup2(descriptor, target)
@@ -113,6 +134,8 @@ def run(
     channel = socket.socket(fileno=channel_descriptor)
     channel.set_inheritable(False)
     os.set_inheritable(hurry, False)
+    os.set_inheritable(orders, False)
+    os.set_blocking(orders, False)
     with channel.makefile("rb") as lines:
         request = Request(**json.loads(lines.readline()))
     os.chdir(request.cwd)
@@ -122,7 +145,7 @@ def run(
         numpy_random = sys.modules["numpy.random"]  # `seed()` would pass for the script's own seed.
         numpy_random.set_state(numpy_random.RandomState().get_state())
     faulthandler.enable(2)
-    hooks.observer = reporter = _Reporter(channel, hurry, request)
+    hooks.observer = reporter = _Reporter(channel, hurry, orders, request)
     if request.learn:
         reporter.watch = imports.Watch(preloaded, reporter.recorded)
     try:

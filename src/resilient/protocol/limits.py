@@ -77,6 +77,25 @@ NOT_IN_LOOP, NOT_IN_LOOP_AFTER_ERROR = 2.0, 10.0  # one that has nothing to save
 AFTER_PEER_LEFT = 60.0  # one whose peer has left the loop, so that the state is safe
 IN_LOOP = 1800.0  # any other
 IMPORT = 600.0  # for the process from which workers are forked to be ready
+FRUITLESS_RESTARTS = 3  # a count: the restarts in a row that may save no new step
+
+# Between the launchers of a pool
+PING = 0.5  # between two signs of life
+SILENCE = 4.0  # until a host counts as lost
+SUCCESSION = 1.5  # more, until a silent head is replaced
+TURN = 0.5  # more, for each doubling of a host's place on the list
+MINORITY = 2.0  # more, until a head that has lost most hosts goes on without them
+GATHER = 3.0  # for the hosts to find a new head
+BATCH, BATCH_AT_MOST = 2.0, 30.0  # for more newcomers: after the last, and after the first
+HAND_OVER = 3.0  # for a host that leaves to see the next epoch
+BEAT = 3.0  # between the head's signs of life in the pool's storage
+VACANT, VACANT_AT_MOST = 10.0, 300.0  # with no beat, until a host off the list replaces the head
+LOOK, QUICK_LOOK = 1.0, 0.1  # between looks in the pool for a head; the same just after a loss
+LOOKS_A_SECOND = 500  # a rate: for all hosts together
+PROVED = 60.0  # of training, after which a host's earlier failures don't count
+KEPT_OUT, KEPT_OUT_AT_MOST = 60.0, 1800.0  # It doubles with each further failure.
+FORGOTTEN = 3600.0  # until a failure doesn't count
+REMINDER = 300.0  # until a launcher says again what it waits for
 
 RELATIONS = {
     "A lost peer is found before TensorFlow's own limit of 10 s": HEALTH_INTERVAL + HEALTH < 10,
@@ -93,4 +112,9 @@ RELATIONS = {
     "Peers give up on a frozen worker before its launcher does": HEALTH_INTERVAL + HEALTH < FROZEN,
     "The launcher lets a worker close": CLOSING + FAREWELL + UNWIND < AFTER_PEER_LEFT,
     "The launcher lets a rescue run its course": PEER <= IN_LOOP,
+    "A live head drops a host before that host replaces it": 2 * PING < SUCCESSION,
+    "A host that is only slow to ping isn't dropped with a lost one": 2 * PING < SILENCE / 2,
+    "A live head beats twice while it is watched": 2 * BEAT + LOOK < VACANT,
+    "A spare finds the new head before it forms a group": 2 * LOOK < GATHER,
+    "A host is kept out for its whole time": KEPT_OUT_AT_MOST < FORGOTTEN,
 }

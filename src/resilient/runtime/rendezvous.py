@@ -133,11 +133,8 @@ def _lead(cluster: Cluster, check: Callable[[list[int]], None]) -> None:
 
 def _serve(workers: Sequence[str]) -> socket.socket:
     address, host = workers[0], loopback.leader_address(workers) or ""
-    both = not host and socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
     try:
-        port = network.port_of(address)
-        return socket.create_server((host, port), family=family, backlog=4096, dualstack_ipv6=both)
+        return network.listen(host, network.port_of(address))
     except OSError as error:
         raise ConfigError(
             f"Worker 0 can't serve at {address} ({error}). Is the port in use?"

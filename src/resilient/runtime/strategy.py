@@ -50,7 +50,7 @@ def make(
         if cluster._evaluator:  # It has nothing to save, so a signal may simply end it.
             _made = _create(cluster, options)
             return _made
-        if not several and (doubt := slurm.doubt(os.environ)):
+        if not (several or hooks.observer.pooled) and (doubt := slurm.doubt(os.environ)):
             log.warning("%s", doubt)
         if private.runtime_started():
             if several:

@@ -44,6 +44,10 @@ class Attempt:
             holder = Lease(objects, f"{ATTEMPTS}/{last}", limits.ATTEMPT_LEASE)
             if last and holder.is_live():
                 raise _in_use(objects, holder.holder())
+            if last and holder.epochs_ahead() > 0:
+                raise ConfigError(
+                    "The pool has formed a later group, which has taken over the run."
+                )
             attempt = cls(objects, max(after, last) + 1, secrets.token_hex(8))
             if attempt.lease.take():
                 break

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from resilient import hooks
 from resilient.errors import OutageError, RefusedError
 from resilient.log import log
 from resilient.protocol.limits import Pace
@@ -41,6 +42,8 @@ class Lease:
             "directory": self._objects.location,
             "process": Process.this()._asdict(),
         }
+        if pooled := hooks.observer.pooled:
+            owner["pool"] = {pooled.pool: pooled.epoch}
         _held.add(self._token)
         try:
             if self._objects.create(f"{self._folder}/owner", json.dumps(owner).encode()):
@@ -109,6 +112,14 @@ class Lease:
         beats = sorted(filter(_BEAT.fullmatch, self._signs()), reverse=True)[:2]
         return [self._objects.read(f"{self._folder}/{beat}") or b"" for beat in beats]
 
+    def epochs_ahead(self) -> int:
+        """How much later the holder's group is than ours. 0 unless both are of one pool."""
+        if pooled := hooks.observer.pooled:
+            self._read_owner()
+            with contextlib.suppress(KeyError, TypeError):
+                return int(self._owner["pool"][pooled.pool] - pooled.epoch)
+        return 0
+
     def holder(self) -> str:
         process = self._process()
         return f" (process {process.pid} on {process.host})" if process else ""
@@ -125,15 +136,20 @@ class Lease:
         """Whether the holder is at work, if that can be told without watching."""
         if _is_released(signs) or "owner" not in signs:
             return False
-        if not self._owner:
-            with contextlib.suppress(ValueError, TypeError, RecursionError):  # half written
-                self._owner = dict(json.loads(self._objects.read(f"{self._folder}/owner") or b""))
+        self._read_owner()
+        if self.epochs_ahead() < 0:  # Its pool has replaced it, even if it lives.
+            return False
         process = self._process()
         runs = process.runs() if process else None
         if process and runs and process.pid == os.getpid():
             runs = self._owner.get("token") in _held
         # The holder may run in the directory of which this one is a copy.
         return None if runs and self._owner.get("directory") != self._objects.location else runs
+
+    def _read_owner(self) -> None:
+        if not self._owner:
+            with contextlib.suppress(ValueError, TypeError, RecursionError):  # half written
+                self._owner = dict(json.loads(self._objects.read(f"{self._folder}/owner") or b""))
 
     def _process(self) -> Process | None:
         with contextlib.suppress(KeyError, TypeError):

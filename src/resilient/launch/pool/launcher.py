@@ -1,0 +1,201 @@
+"""A launcher whose workers belong to whichever group its pool forms next."""
+
+import dataclasses
+import queue
+import secrets
+import signal
+
+from resilient.errors import RESTART_CODE, ConfigError, RefusedError
+from resilient.hooks import Order
+from resilient.launch.launcher import Launcher, Screen
+from resilient.launch.placement import Dealt
+from resilient.launch.policy import Outcome, Tally
+from resilient.launch.pool import job, ports
+from resilient.launch.pool.delegate import Delegate
+from resilient.launch.pool.plan import Plan
+from resilient.launch.pool.rehearsal import Rehearsal
+from resilient.launch.process import Message
+from resilient.launch.supervisor import INTERRUPTED_CODE
+from resilient.launch.worker import Request
+from resilient.protocol.membership import records as the
+from resilient.protocol.membership.member import Member
+from resilient.store.manifest import checksum
+from resilient.store.objects import Objects, locate
+from resilient.store.pool import Charter, Pool
+
+
+class PoolLauncher(Launcher):
+    def __init__(
+        self,
+        argv: list[str],
+        screen: Screen,
+        plan: Plan,
+        pool: str,
+        host: str | None,
+        *,
+        cold: bool,
+    ) -> None:
+        super().__init__(argv, 1, screen, cold=cold)
+        self._plan, self._token = plan, secrets.token_hex(8)
+        self._pool = Pool(Objects.at(locate(pool, "the pool")), self._token)
+        address, self._listener = ports.listen(host or ports.own_host(), plan.most_on_a_host)
+        self._me = the.Host(address, self._token)
+        self._job = job.describe(argv, plan)
+        self._files: dict[str, str] = {}  # the script and its own modules
+        self._pooled = plan.pooled("", 0, 1)
+        self._firsts: list[int] = []  # the rank of each host's first worker
+        self._next: the.Start | the.Exit | None = None
+        self._leaving = False
+        self._refusal: ConfigError | None = None
+        self._restart_code = RESTART_CODE
+
+    def run(self) -> int:
+        try:
+            return self._prepare_and_serve()
+        except RefusedError as error:
+            raise ConfigError(
+                f"The pool can't be used. {error}.\nGive a bucket, or a folder that all hosts "
+                "share, in which every host may list, read, write and delete."
+            ) from None
+        finally:
+            self._listener.close()
+
+    def _prepare_and_serve(self) -> int:
+        pool, where = self._pool, str(self._pool.objects)
+        if charter := pool.charter():
+            job.check(self._job, charter.job, where)
+        if (epoch := pool.newest(0)) and epoch.code is not None:
+            return self._ended(epoch)
+        self.say(f"This is host {self._me.address}. Getting ready to join the pool {where}.")
+        rehearsal = Rehearsal(self)
+        if (code := rehearsal.run()) is not None:
+            return code
+        self._files = rehearsal.files
+        self._job |= job.of_files(self._files)
+        charter = charter or pool.found(Charter(secrets.token_hex(32), self._job, job.machine()))
+        job.check(self._job, charter.job, where)
+        self._pooled = self._pooled._replace(
+            pool=checksum(charter.secret.encode()), unlike=self._unlike(charter.machine)
+        )
+        member = Member(self._me, self._plan.min_hosts, self._plan.most_hosts)
+        self._delegate = Delegate(member, pool, charter.secret, self._listener)
+        self.parent().obstacle()  # waits for the imports
+        self.idle()
+        self.poll()
+        self._delegate.post(the.Ready())
+        return self._serve()
+
+    def _unlike(self, first: str) -> str:
+        if not self._plan.total_workers or (mine := job.machine()) == first:
+            return ""
+        return f"host {self._me.address} has {mine}, but the pool's first had {first}"
+
+    def _serve(self) -> int:
+        while not isinstance(self._next, the.Exit):
+            if start := self._next:
+                self._next = None
+                result = self._train(start)
+                self._heed_notice()  # first, or the head might put this host in the next group
+                self._delegate.post(the.Ended(result))
+            self.idle()
+            self.poll()
+        if self._refusal:
+            raise self._refusal
+        if self._next.ended:
+            return self._ended(self._next.ended)
+        if self._next.failure:
+            raise ConfigError(f"{self._next.failure}.\nCheck the pool's storage, and start again.")
+        return INTERRUPTED_CODE if signal.SIGINT in self.signals else self._restart_code
+
+    def _ended(self, epoch: the.Epoch) -> int:
+        if epoch.code and epoch.author == self._token:
+            return self.give_up(epoch.news, epoch.code)
+        again = " To run again, use a new --pool." * (not self.workers)
+        self.say(epoch.news + again)
+        return epoch.code or 0
+
+    def _train(self, start: the.Start) -> the.Result:
+        epoch, plan = start.epoch, self._plan
+        try:  # Each restart reads the files anew.
+            job.check(job.of_files(self._files), self._job, str(self._pool.objects))
+        except ConfigError as error:
+            self._refusal, self.stopping = error, True
+        if self.stopping:
+            return the.Result()
+        counts = plan.deal(len(epoch.hosts))
+        addresses = [
+            address
+            for host, count in zip(epoch.hosts, counts, strict=True)
+            for address in ports.of_workers(host.address, count, plan.most_on_a_host, epoch.groups)
+        ]
+        self._firsts = [sum(counts[:place]) for place in range(len(counts))]
+        first, self.size = self._firsts[start.place], counts[start.place]
+        self.placement = Dealt(addresses, range(first, first + self.size))
+        self._pooled = self._pooled._replace(epoch=epoch.number, hosts=len(counts))
+        here = (
+            f"worker {first}" if self.size == 1 else f"workers {first} to {first + self.size - 1}"
+        )
+        self.say(
+            f"Training on {_count(len(counts), 'host')} with {_count(len(addresses), 'worker')}. "
+            f"This host has {here}."
+        )
+        return self._result(self.attempt())
+
+    def _result(self, tally: Tally) -> the.Result:
+        self._restart_code = tally.restart_code
+        return the.Result(
+            finished=tally.outcome is Outcome.FINISHED,
+            error=tally.error[1] if tally.error else 0,
+            crashed=tally.crashed,
+            progress=tally.progress,
+            step=max(tally.restored, tally.saved),
+        )
+
+    def request(self, rank: int, plain: Request) -> Request:
+        return dataclasses.replace(super().request(rank, plain), pooled=self._pooled)
+
+    def heard(self, rank: int, message: Message) -> None:
+        super().heard(rank, message)
+        if message["event"] == "train" and rank == 0:
+            self._delegate.post(the.Trained())
+
+    def poll(self) -> None:
+        self._heed_notice()
+        while True:
+            try:
+                self._obey(self._delegate.orders.get_nowait())
+            except queue.Empty:
+                return
+
+    def _heed_notice(self) -> None:
+        if self.stopping and not self._leaving:
+            self._leaving = True
+            self._delegate.post(the.Leaving())
+
+    def _obey(self, order: the.Effect | Exception) -> None:
+        running = [worker for worker in self.workers if worker.code is None]
+        match order:
+            case Exception():
+                raise order
+            case the.Say():
+                self.say(order.text)
+            case the.Start():
+                self._next = order
+            case the.Exit():
+                self._next = order
+                for worker in running:  # They belong to a group that has been replaced.
+                    worker.send_signal(signal.SIGKILL)
+            case the.CallOff() if isinstance(self._next, the.Start):
+                self._next = None
+                self._delegate.post(the.Ended(the.Result()))
+            case the.CallOff():
+                self.call_off()
+                for worker in running if order.lost is not None else ():
+                    worker.order(Order(self._firsts[order.lost or 0]))
+            case the.Pause():
+                for worker in running[:1]:
+                    worker.order(Order())
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,49 @@
+"""What it means that all of a group's workers have ended."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from resilient.protocol import limits
+from resilient.protocol.membership.records import Epoch, Host, Result, Status
+from resilient.protocol.membership.view import named
+
+
+class Verdict(NamedTuple):
+    news: str = ""
+    code: int | None = None  # if the run is over
+    failed: Sequence[Host] = ()
+    out_at_once: bool = False
+    fruitless: int = 0
+    furthest: int = 0
+
+
+def judge(epoch: Epoch, reports: list[Status], least: int, *, paused: bool) -> Verdict:
+    """`reports` are those of all its hosts, in the order in which they came."""
+    results = {status.host: status.result or Result() for status in reports}
+    furthest = max(epoch.furthest, *(result.step for result in results.values()))
+    progress = furthest > epoch.furthest or any(result.progress for result in results.values())
+    verdict = Verdict(fruitless=0 if progress else epoch.fruitless, furthest=furthest)
+    if all(result.finished for result in results.values()):
+        return verdict._replace(news="The run has finished.", code=0)
+    if erring := [host for host, result in results.items() if result.error]:
+        code = results[erring[0]].error
+        # A broken machine must not end a run that works without it. A bug will show again.
+        new = [status.host for status in reports if not status.trained_in]
+        stepped = any(status.trained_in == epoch.number for status in reports)
+        if new and not stepped and len(reports) - len(new) >= least:
+            failed = erring if set(erring) <= set(new) else new
+            news = f"With the new {named(failed)}, the script failed with code {code}."
+            return verdict._replace(news=news, failed=failed, out_at_once=True)
+        news = f"The script failed with code {code}, first on {named(erring[:1])}."
+        return verdict._replace(news=news, code=code)
+    if leaving := [status.host for status in reports if status.leaving]:
+        return verdict._replace(news=f"A notice has taken {named(leaving)}.")
+    crashed = [host for host, result in results.items() if result.crashed]
+    news = f"A worker died on {named(crashed)}." if crashed else ""
+    verdict = verdict._replace(news=news, failed=crashed if len(crashed) < len(reports) else ())
+    if progress or (paused and not crashed):
+        return verdict
+    if epoch.fruitless < limits.FRUITLESS_RESTARTS:
+        return verdict._replace(fruitless=epoch.fruitless + 1)
+    why = f"Giving up: {limits.FRUITLESS_RESTARTS} restarts in a row saved no new step. {news}"
+    return verdict._replace(news=why.strip(), code=1)

@@ -1,0 +1,90 @@
+"""Real launchers in a pool, on loopback."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+from helpers import TOY, events, wait_until
+
+SWITCHES = {"steps": 300, "slow_until": "hurry"}
+
+
+class Launcher(subprocess.Popen):
+    def __init__(self, name, command, env=None):
+        self._log = Path(f"{name}.log")
+        with self._log.open("w") as log:
+            super().__init__(command, stdout=log, stderr=log, env=os.environ | (env or {}))
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    @property
+    def address(self):
+        self.await_words("This is host")
+        return re.search(r"This is host (\S+)\. ", self.output)[1]
+
+    def await_words(self, words):
+        wait_until(lambda: self.poll() is not None or words in self.output)
+        assert words in self.output
+
+    @property
+    def leads(self):
+        """Whether it had worker 0 in its last group."""
+        return re.findall(r"This host has workers? (\d+)", self.output)[-1:] == ["0"]
+
+    def family(self):
+        me = psutil.Process(self.pid)
+        return [me, *me.children(recursive=True)]
+
+    def workers(self):
+        return [process for process in self.family()[1:] if process.ppid() != self.pid]
+
+    def signal_all(self, number):
+        """As if it happened to the whole machine."""
+        for process in self.family():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    def wait(self, timeout=180):
+        return super().wait(timeout)
+
+
+class Pool(contextlib.AbstractContextManager):
+    def __init__(self, *flags, script=TOY, **switches):
+        self.launchers, self.groups = [], 0
+        self._flags, self._script, self._switches = flags, script, SWITCHES | switches
+
+    def start(self, *flags, script=None, env=None, **switches):
+        command = [sys.executable, "-m", "resilient", "run", "--pool=pool", "--address=127.0.0.1"]
+        arguments = json.dumps(self._switches | switches)
+        command += [*self._flags, *flags, script or self._script, arguments]
+        self.launchers.append(Launcher(f"host-{len(self.launchers)}", command, env))
+        return self.launchers[-1]
+
+    def await_training(self, hosts):
+        """Waits for the first step of a further group, which must be of this many hosts."""
+        self.groups += 1
+        wait_until(lambda: len(events("train")) >= self.groups or not self._any_live())
+        attempt = events("train")[self.groups - 1]["attempt"]
+        assert [e["hosts"] for e in events("start") if e["attempt"] == attempt] == [hosts]
+
+    def _any_live(self):
+        return any(launcher.poll() is None for launcher in self.launchers)
+
+    def finish(self, *launchers):
+        Path("hurry").touch()
+        assert [launcher.wait() for launcher in launchers] == [0] * len(launchers)
+
+    def __exit__(self, *details):
+        for number, launcher in enumerate(self.launchers):
+            if launcher.poll() is None:
+                launcher.signal_all(signal.SIGKILL)
+                launcher.wait()
+            print(f"--- host {number}\n{launcher.output}")
