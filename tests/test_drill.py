@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from absl import flags
-from helpers import SCRIPTS, TOY
+from helpers import SCRIPTS, TOY, events
 
 from resilient import ResilientError
 from resilient.cli import drill as command
@@ -42,6 +42,7 @@ def looping(script, body):
 
 
 ONE = "--workers=1", "--faults=term", "--count=1"
+MORE = '{"steps": 40}'
 
 
 def test_a_good_script_passes_at_a_capped_step_and_its_directory_is_untouched(drill):
@@ -281,3 +282,112 @@ def test_the_command_on_a_keras_script():
     command = [sys.executable, "-m", "resilient", "drill", "--count=2", SCRIPTS / "fit.py", "{}"]
     output = subprocess.check_output(command, text=True, timeout=600)
     assert "restarts: 2" in output and "PASSED" in output
+
+
+def regression(script, loss="errors", after="pass"):
+    return script(f"""
+        strategy = resilient.init()
+        with strategy.scope():
+            weight = tf.Variable(1.0, aggregation=tf.VariableAggregation.ONLY_FIRST_REPLICA)
+            rng = tf.random.Generator.from_seed(0)
+            on_read, add = tf.VariableSynchronization.ON_READ, tf.VariableAggregation.SUM
+            seen = tf.Variable(0.0, False, synchronization=on_read, aggregation=add)
+        data = resilient.data.indexed(np.linspace(0, 1, 60, dtype="float32"), 6)
+        extra, count = tf.Variable(0.0, trainable=False), 0
+
+        def step(x):
+            seen.assign_add(tf.reduce_sum(x))
+            errors = x * weight
+            return tf.reduce_sum({loss}) / 6
+
+        @tf.function
+        def train(x):
+            weight.assign_sub(0.1 * strategy.reduce("SUM", strategy.run(step, [x]), None))
+
+        state = dict(weight=weight, data=data, rng=rng, seen=seen, extra=extra)
+        with resilient.Loop("mine", state) as loop:
+            for _ in loop.steps(24):
+                train(next(data))
+                count += 1
+                {after}
+    """)
+
+
+def groups():
+    """The hosts and workers of each attempt of the interrupted run."""
+    [directory] = Path("kept").glob("*/interrupted/run")
+    return [(event["hosts"], event["workers"]) for event in events("start", directory)]
+
+
+@pytest.mark.long
+def test_hosts_go_and_come_back_and_the_workers_are_dealt_anew(drill):
+    code, output = drill("--hosts=2", "--total_workers=3", "--count=2", "--keep=kept", TOY, MORE)
+    assert code == 0 and "hosts taken away: 2; back: 2" in output and "bit for bit" in output
+    assert groups() == [(2, 3), (1, 3), (2, 3), (1, 3), (2, 3)]
+
+
+@pytest.mark.long
+def test_hosts_take_their_workers_with_them(drill, script):
+    arguments = "--hosts=3", "--workers=1", "--faults=host_term", "--count=1", "--keep=kept"
+    code, output = drill(*arguments, regression(script))
+    assert code == 0 and "all state equal the undisturbed run's within 0.0001" in output, output
+    assert groups() == [(3, 3), (2, 2), (3, 3)]
+
+
+@pytest.mark.extra
+@pytest.mark.parametrize(
+    "loss, after, messages",
+    [
+        ("errors * rng.uniform(tf.shape(x))", "pass", ["as Dropout does", "--total_workers 2 in"]),
+        ("errors", "extra.assign(count)", ["resumes wrongly", "a Python counter"]),
+        ("errors * strategy.num_replicas_in_sync", "pass", ["2 workers don't train as one does"]),
+        ("errors", "extra.assign_add(strategy.num_replicas_in_sync)", ["extra differs after"]),
+    ],
+)
+def test_the_cause_of_a_difference_after_a_resize(drill, script, loss, after, messages):
+    arguments = "--hosts=2", "--workers=1", "--faults=host_term", "--count=1"
+    code, output = drill(*arguments, regression(script, loss, after))
+    assert code == 1 and all(message in output for message in messages), output
+
+
+@pytest.mark.extra
+def test_rounding_that_training_magnifies_passes_unless_a_tolerance_is_given(drill, script):
+    # A difference in the last bits, which a chaotic map doubles at each step.
+    nudge = "2e-7 * strategy.num_replicas_in_sync"
+    path = regression(script, after=f"extra.assign(0.95 - 1.9 * abs(extra) + {nudge})")
+    arguments = "--hosts=2", "--workers=1", "--faults=host_term", "--count=1", "--seed=2"
+    code, output = drill(*arguments, path)
+    assert code == 0 and "Training magnifies rounding" in output, output
+    code, output = drill(*arguments, "--tolerance=1e-4", path)
+    assert code == 1 and "cause: training magnifies rounding" in output, output
+
+
+@pytest.mark.extra
+def test_all_kinds_of_fault_in_short_loops_with_hosts(drill, script):
+    path = script("""
+        resilient.init()
+        total = tf.Variable(0)
+        for name in ("first", "second"):
+            with resilient.Loop(name, {"total": total}) as loop:
+                for step in loop.steps(6):
+                    total.assign_add(1)
+    """)
+    code, output = drill("--hosts=2", "--workers=1", "--faults=host,term", "--count=1", path)
+    assert code == 0 and "faults: 6;" in output and "hosts taken away: 4" in output, output
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        ("--faults=host", "say how many there are"),
+        ("--faults=fire", "--faults takes"),
+        ("--total_workers=4", "need --hosts"),
+        ("--hosts=1", "hosts=1"),
+        ("--hosts=3 --total_workers=2", "Lower --hosts"),
+        ("--hosts=3 --total_workers=4 --workers=2", "not both"),
+        ("--hosts=3 --min_hosts=3", "so that a host can go"),
+    ],
+)
+def test_hosts_that_cannot_be_played(drill, arguments, message):
+    with pytest.raises(flags.Error, match=message):
+        drill(*arguments.split(), TOY)

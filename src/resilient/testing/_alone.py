@@ -11,11 +11,13 @@ from resilient.testing._drill import Drill, Pass
 
 # Rounding gives far less, even through Adam or with 16 bits. A factor of 2 gives 50%.
 _LIMIT = 0.05
+RANDOM = "each replica draws its own random numbers"
 
 
 class Finding(NamedTuple):
     line: str
     failed: bool = False
+    excuse: str = ""  # why the script trains otherwise on another number of workers, if it does
 
 
 def compare(drill: Drill, calm: Pass) -> Finding:
@@ -23,7 +25,7 @@ def compare(drill: Drill, calm: Pass) -> Finding:
     if not (start and end):
         return Finding("Not compared with one worker: the first loop trains no variable.")
     try:
-        alone = drill.run("one worker", workers=1, cap=end.step)
+        alone = drill.run("one worker", workers=1, hosts=None, cap=end.step)
     except ConfigError as error:
         last = str(error).strip().rpartition("\n")[2]
         return Finding(f"Not compared with one worker, on which the script fails: {last}")
@@ -35,12 +37,15 @@ def compare(drill: Drill, calm: Pass) -> Finding:
         "optimizer's state": _error(end.slots, start.slots, own_end.slots, own_start.slots),
     }
     what, off = max(errors.items(), key=lambda item: item[1])
+    excuse = next(_excuses(calm, alone, start, own_start, end), "")
     if off <= _LIMIT:
-        return Finding(f"The first {end.step} steps update the weights as on one worker.")
-    if excuse := next(_excuses(calm, alone, start, own_start, end), None):
+        line = f"The first {end.step} steps update the weights as on one worker."
+        return Finding(line, excuse=excuse)
+    if excuse:
         return Finding(
             f"The first {end.step} steps are {off:.0%} off one worker's. That can't be judged, "
-            f"because {excuse}."
+            f"because {excuse}.",
+            excuse=excuse,
         )
     return Finding(
         f"FAILED: {calm.size} workers don't train as one does. From the same rows, the first "
@@ -71,7 +76,7 @@ def _excuses(calm: Pass, alone: Pass, start: Early, own_start: Early, end: Early
     rows = [{r for each in run.first_steps.values() for r in each["rows"]} for run in (calm, alone)]
     marks = [calm.trace(rank).get((0, end.step), {}) for rank in range(calm.size)]
     if any(each["random"] for each in seen):
-        yield "each replica draws its own random numbers"
+        yield RANDOM
     if own := [name for name in end.others if len({each.get(name) for each in marks}) > 1]:
         yield f"each worker has statistics or random numbers of its own, such as {own[0]}"
     if rows[0] != rows[1]:

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -57,13 +57,31 @@ def differing(a: Mapping[Any, Final], b: Mapping[Any, Final], tolerance: float =
     return ["step"] * (not same_step) + sorted(names)
 
 
+def least_tolerance(a: Mapping[Any, Final], b: Mapping[Any, Final], skip: Collection[str]) -> float:
+    """That with which the arrays of floats in two runs would count as equal, apart from `skip`."""
+    gaps = [0.0]
+    for key in a.keys() & b.keys():
+        for name in (a[key].values.keys() & b[key].values.keys()).difference(skip):
+            x, y = a[key].values[name], b[key].values[name]
+            if _is_float(x) and _is_float(y) and np.shape(x) == np.shape(y):
+                x, y = (np.asarray(each).astype(complex) for each in (x, y))
+                finite = np.isfinite(x) & np.isfinite(y)
+                gaps.append(np.max(abs(x[finite] - y[finite]) / (1 + abs(y[finite])), initial=0))
+    return float(max(gaps))
+
+
+def _is_float(value: Any) -> bool:
+    kinds = float | np.ndarray | np.generic
+    return isinstance(value, kinds) and np.asarray(value).dtype.kind in "fcV"
+
+
 def _alike(a: Any, b: Any, tolerance: float) -> bool:
     if tolerance and type(a) is type(b):
         if isinstance(a, dict):
             return a.keys() == b.keys() and all(_alike(a[key], b[key], tolerance) for key in a)
         if isinstance(a, list | tuple):
             return len(a) == len(b) and all(map(_alike, a, b, [tolerance] * len(a)))
-        if isinstance(a, float | np.ndarray | np.generic) and np.asarray(a).dtype.kind in "fcV":
+        if _is_float(a):
             x, y = (np.asarray(each).astype(complex) for each in (a, b))
             return x.shape == y.shape and np.allclose(x, y, tolerance, tolerance, equal_nan=True)
     one, other = (Array.of(v) if isinstance(v, np.ndarray) else Array.of_object(v) for v in (a, b))

@@ -4,7 +4,6 @@ import itertools
 import random
 import re
 from collections.abc import Collection, Iterator, Sequence
-from signal import Signals
 from typing import NamedTuple
 
 import numpy as np
@@ -12,9 +11,11 @@ import numpy as np
 from resilient.errors import ConfigError
 from resilient.log import listing
 from resilient.runtime.read_ahead import LEFT_OUT
-from resilient.testing import _alone
-from resilient.testing._compare import differing
-from resilient.testing._drill import SIGNALS, Drill, Pass, schedule
+from resilient.testing import _alone, _resized
+from resilient.testing._compare import differing, least_tolerance
+from resilient.testing._drill import Drill, Kind, Pass, kind_of, schedule
+from resilient.testing._faults import Fault
+from resilient.testing._hosts import HostLoss, HostReturn
 
 # Records of a fit's training metrics, which a lost worker's share of them goes into.
 _FROM_METRICS = re.compile(r"callbacks/(History|CSVLogger)|logs$")
@@ -27,7 +28,7 @@ _UNSTEADY = (
 )
 
 
-def verdict(drill: Drill, kinds: Sequence[str], count: int, seed: int) -> tuple[list[str], bool]:
+def verdict(drill: Drill, kinds: Sequence[Kind], count: int, seed: int) -> tuple[list[str], bool]:
     """Runs the drill. Gives the lines of its result, and whether it passed."""
     calm = drill.run("undisturbed")
     if broken := _not_numbers(calm):
@@ -40,23 +41,25 @@ def verdict(drill: Drill, kinds: Sequence[str], count: int, seed: int) -> tuple[
             f"fit needs {_FEWEST_STEPS} or more, or as many calls with steps_per_execution."
         )
     alone = _alone.compare(drill, calm) if calm.size > 1 else None
-    signals = [SIGNALS[kinds[n % len(kinds)]] for n in range(max(count, len(kinds)))]
-    owed: dict[int, list[int]] = {loop: list(signals) for loop in paths}
+    owed = {loop: [kinds[n % len(kinds)] for n in range(max(count, len(kinds)))] for loop in paths}
+    drill.places = [(loop, step) for loop in sorted(paths) for step in calm.steps(loop)[:-1]]
     runs: list[Pass] = []
     excused: set[str] = set()
+    magnified: list[str] = []
     for rough in _interrupted(drill, calm, owed, seed):
         runs.append(rough)
         if problem := rough.result._moving_directory():
             return [*_summary(runs), f"FAILED: {problem}"], False
-        names = set(differing(calm.finals(), rough.finals(), drill.tolerance))
-        # Statistics that a killed worker took with it don't decide how training goes on.
-        lost = rough.stand_ins
-        fine = {n for n in names if n in lost or (lost and _FROM_METRICS.match(n))}
+        names, fine = _differences(drill, calm, rough)
         excused |= fine
-        if names - fine:
-            return _summary(runs, excused) + _explain(drill, calm, rough, names - fine), False
+        if names and alone and _was_resized(rough):
+            magnified, passed = _judge_resized(drill, calm, rough, alone, fine)
+            if not passed:
+                return _summary(runs, excused) + magnified, False
+        elif names:
+            return _summary(runs, excused) + _explain(drill, calm, rough, names), False
     lines = _summary(runs, excused)
-    if left := [f"{Signals(s).name} in {paths[loop]}" for loop in owed for s in owed[loop]]:
+    if left := [f"{kind} in {paths[loop]}" for loop in owed for kind in owed[loop]]:
         why = "FAILED: these faults led to no restart from a checkpoint, and so tested nothing:"
         return [*lines, why + listing(left)], False
     if alone:
@@ -67,38 +70,79 @@ def verdict(drill: Drill, kinds: Sequence[str], count: int, seed: int) -> tuple[
         lines.append(f"These iterators were judged only by their effect:{listing(iterators)}")
     if calm.was_capped:
         lines.append(f"Nothing after step {drill.cap} was run.")
+    if magnified:
+        return [*lines, *magnified, "PASSED: the runs differ no more than by rounding."], True
+    if any(map(_was_resized, runs)):
+        gap = max(least_tolerance(calm.finals(), run.finals(), excused) for run in runs)
+        lines.append(f"The number of workers changed, and arrays differ by up to {gap:.1g}.")
     how = f"within {drill.tolerance:g}" if drill.tolerance else "bit for bit"
     what = "all other state" if excused or iterators else "all state"
     return [*lines, f"PASSED: the weights and {what} equal the undisturbed run's {how}."], True
 
 
-def _interrupted(drill: Drill, calm: Pass, owed: dict[int, list[int]], seed: int) -> Iterator[Pass]:
+def _differences(drill: Drill, calm: Pass, rough: Pass) -> tuple[set[str], set[str]]:
+    """The names that fail the drill, and those that differ but are excused."""
+    names = set(differing(calm.finals(), rough.finals(), drill.tolerance))
+    # Statistics that a killed worker took with it don't decide how training goes on.
+    lost = rough.stand_ins
+    fine = {n for n in names if n in lost or (lost and _FROM_METRICS.match(n))}
+    return names - fine, fine
+
+
+def _was_resized(run: Pass) -> bool:
+    return len({len(attempt.exit_codes) for attempt in run.result.attempts}) > 1
+
+
+def _interrupted(
+    drill: Drill, calm: Pass, owed: dict[int, list[Kind]], seed: int
+) -> Iterator[Pass]:
     """Takes each fault that has had its effect out of `owed`. A short loop needs several runs."""
     rng, idle = random.Random(seed), 0
     for number in itertools.count(1):
         name = "interrupted" if number == 1 else f"interrupted {number}"
         rough = drill.run(name, schedule(calm, owed, rng))
-        done = [(f._loop, f.signal) for f in rough.restarted_by if f._loop in rough.resumed]
-        for loop, signal in done:
-            assert loop is not None and signal
-            owed[loop].remove(signal)
+        done = [f for f in _faults(rough) if f._loop in rough.resumed]
+        for fault in done:
+            assert fault._loop is not None
+            owed[fault._loop].remove(kind_of(fault))
         yield rough
         idle += not done
         if idle == _MOST_IDLE_RUNS or not any(owed.values()):
             return
 
 
+def _faults(run: Pass) -> list[Fault]:
+    return [fault for fault in run.restarted_by if not isinstance(fault, HostReturn)]
+
+
 def _summary(runs: list[Pass], excused: Collection[str] = ()) -> list[str]:
     lines = [f"the script's last line: {runs[-1].last_line}"] if runs[-1].last_line else []
     lines.append(
-        f"faults: {sum(len(run.restarted_by) for run in runs)}; "
+        f"faults: {sum(len(_faults(run)) for run in runs)}; "
         f"restarts: {sum(len(run.result.attempts) - 1 for run in runs)}; "
         f"steps lost: {sum(run.result.steps_lost for run in runs)}"
     )
+    moves = [type(fault) for run in runs for fault in run.restarted_by]
+    if HostLoss in moves:
+        lines.append(f"hosts taken away: {moves.count(HostLoss)}; back: {moves.count(HostReturn)}")
+        if HostReturn not in moves:
+            lines.append("The run was too short for a host to come back, so that is untested.")
     lines += dict.fromkeys(f"logged: {each}" for run in runs for each in run.warnings)
     if excused:
         lines.append(f"Statistics that went with a killed worker differ:{listing(sorted(excused))}")
     return lines
+
+
+def _judge_resized(
+    drill: Drill, calm: Pass, rough: Pass, alone: _alone.Finding, excused: set[str]
+) -> tuple[list[str], bool]:
+    """The same faults at a fixed size tell a wrong resume from an effect of the size."""
+    assert drill.hosts
+    hosts = drill.hosts.with_fixed_size()
+    fixed = drill.run(f"{rough.name}, at a fixed size", rough.faults, hosts=hosts)
+    if names := _differences(drill, calm, fixed)[0]:
+        return _explain(drill, calm, fixed, names), False
+    return _resized.judge(drill, calm, rough, alone, excused)
 
 
 def _explain(drill: Drill, calm: Pass, rough: Pass, names: set[str]) -> list[str]:
@@ -153,7 +197,7 @@ def _likely_cause(rough: Pass, first: _Divergence | None, names: set[str]) -> st
         if rough.approximate:
             return (
                 "a killed worker had values of its own, and only older ones were saved. To test "
-                "the rest of the script, use --faults term."
+                f"the rest of the script, use --faults {'host_term' if rough.hosts else 'term'}."
             )
         return "these came back from the checkpoint changed. Check their get_state and set_state."
     if rough.warnings:
