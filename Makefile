@@ -10,7 +10,7 @@ TENSORFLOW ?= tensorflow
 # This machine may be a cloud's, and nothing here may ask its metadata server.
 export RESILIENT_CLOUD = none
 
-.PHONY: install demo test test-long test-extra test-ordinary test-storage test-clusters test-wheel test-versions test-gpu simulate soak bench check wheel image sqsh
+.PHONY: install demo test test-long test-extra test-ordinary test-storage test-pools test-clusters test-wheel test-versions test-gpu simulate soak bench check wheel image sqsh
 
 install: $(READY)
 
@@ -33,7 +33,7 @@ test-long: $(READY)
 	$(BIN)/pytest -m alone
 
 test-extra: $(READY)
-	$(BIN)/pytest $(IN_PAIRS) -m "extra and not clusters"
+	$(BIN)/pytest $(IN_PAIRS) -m "extra and not (clusters or storage)"
 
 test-ordinary: $(READY)
 	$(BIN)/pytest $(IN_PAIRS) -m ordinary
@@ -41,6 +41,10 @@ test-ordinary: $(READY)
 test-storage: $(READY)
 	tests/storage/install.sh mounts
 	tests/storage/run.sh $(BIN)/python
+
+test-pools: $(READY)
+	tests/storage/install.sh
+	$(BIN)/pytest tests/storage/test_machines.py
 
 test-clusters: $(READY)
 	PYTHON=$(PYTHON) tests/clusters/install.sh

@@ -29,6 +29,7 @@ jobs:
       - run: make test-wheel
       - uses: mamba-org/setup-micromamba@v2
       - run: sudo --preserve-env env "PATH=$PATH" make test-storage
+      - run: make test-pools
       - run: make soak SOAK=--faults=30
 
   versions:

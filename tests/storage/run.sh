@@ -8,4 +8,4 @@ PATH=$PATH:/usr/sbin
 [[ $$ == 1 ]] || exec unshare --net --mount-proc --pid --kill-child tests/storage/run.sh "$@"
 
 ip link set lo up
-"$1" -m pytest -m storage tests/storage "${@:2}"
+"$1" -m pytest -m "storage and not extra" tests/storage "${@:2}"

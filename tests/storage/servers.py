@@ -20,8 +20,8 @@ BUCKET = "bucket"
 
 
 @contextlib.contextmanager
-def minio(scratch=None):
-    """Starts MinIO with one bucket, and gives its port."""
+def minio(scratch=None, host="127.0.0.1"):
+    """Starts MinIO with one bucket, and gives its port. An empty `host` is all addresses."""
     if [name for _, name in socket.if_nameindex() if _is_up(name)] != ["lo"]:
         raise SystemExit("MinIO is only started in a namespace with just loopback. Use make.")
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -30,7 +30,7 @@ def minio(scratch=None):
         Path(home, "data", BUCKET).mkdir(parents=True)
         env = {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET, "HOME": home}
         env |= {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "PATH": os.environ["PATH"]}
-        command = [MINIO, "server", "--quiet", f"--address=127.0.0.1:{port}", f"{home}/data"]
+        command = [MINIO, "server", "--quiet", f"--address={host}:{port}", f"{home}/data"]
         with subprocess.Popen(command, env=env) as server:
             try:
                 _await_ready(server, port)
@@ -60,9 +60,9 @@ def _ask(port, method, path, headers, body):
         return answer.status, dict(answer.getheaders()), answer.read()
 
 
-def s3_environment(port):
+def s3_environment(port, host="127.0.0.1"):
     return {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ENDPOINT_URL": f"http://{host}:{port}",
         "AWS_ACCESS_KEY_ID": KEY,
         "AWS_SECRET_ACCESS_KEY": SECRET,
         "AWS_REGION": "us-east-1",
