@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from resilient import Cluster
+from resilient import Cluster, hooks
 from resilient.runtime import devices
 
 TASKS = {"SLURM_STEP_TASKS_PER_NODE": "2(x4)"}
@@ -52,3 +52,18 @@ def test_a_share_is_claimed_unless_the_script_has_chosen(chosen, logical, expect
     )
     devices.claim(config, Cluster(("a:1", "a:2"), 1), {})
     assert (visible, growing) == expected
+
+
+@pytest.mark.parametrize(
+    "hosts, environ, expected",
+    [
+        ("a b c d", {}, [[0, 1]] * 4),
+        ("a b c c", {}, [[0, 1], [0, 1], [0, 1], [2, 3]]),
+        ("a a b b", {}, [[0, 1], [2, 3]] * 2),
+        ("a a b b", PER_TASK, [[0, 1], [2, 3]] * 2),
+    ],
+)
+def test_a_share_stays_as_a_pools_hosts_come_and_go(monkeypatch, hosts, environ, expected):
+    monkeypatch.setattr(hooks.observer, "pooled", hooks.Pooled("pool", 1, 2, [4], 2))
+    workers = tuple(f"{host}:{port}" for port, host in enumerate(hosts.split(), 1))
+    assert [list(devices.share(Cluster(workers, r), 5, environ).gpus) for r in range(4)] == expected

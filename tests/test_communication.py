@@ -11,7 +11,7 @@ import tensorflow as tf
 from helpers import ROOT, assert_codes, assert_refused, count_to, events
 
 import resilient
-from resilient import testing
+from resilient import hooks, testing
 from resilient.errors import ConfigError, InexactError
 from resilient.protocol import effects as do
 from resilient.protocol import events as on
@@ -59,6 +59,15 @@ def test_tensorflows_options_and_later_calls(made):
     assert made("auto") is made(options) is first
     with pytest.raises(ConfigError, match="Give that argument to the first call"):
         made("ring")
+
+
+def test_nccl_is_refused_in_a_pool_that_could_put_two_workers_on_a_gpu(made, monkeypatch):
+    monkeypatch.setattr(hooks.observer, "pooled", hooks.Pooled("pool", 1, 3, [6], 3))
+    monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: range(2))
+    with pytest.raises(ConfigError, match="may put 3 workers on a host, and this host has 2"):
+        made("nccl", [0, 0])
+    monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: range(3))
+    made("nccl", [0, 0, 0])
 
 
 @pytest.mark.parametrize("bad", ["mpi", None, Implementation.NCCL, {"implementation": "nccl"}])

@@ -17,6 +17,7 @@ from resilient.errors import CheckpointError, ConfigError, Preempted, WorkerErro
 from resilient.log import log
 from resilient.protocol.events import Restored
 from resilient.protocol.messages import Read
+from resilient.runtime import pool
 
 _Result = TypeVar("_Result")
 
@@ -46,6 +47,12 @@ class PreemptionCheckpointHandler:
             raise ConfigError(
                 "A drill can't keep this handler away from your checkpoints. It works with "
                 "resilient.Loop and resilient.keras.PreemptionCheckpoint."
+            )
+        if pool.may_resize():
+            raise pool.refusal(
+                "PreemptionCheckpointHandler can't tell whether its state and input suit another "
+                "number of them.",
+                "Use resilient.Loop.",
             )
         jobs = cluster_resolver.cluster_spec().as_dict() if cluster_resolver else {}
         if "ps" in jobs:

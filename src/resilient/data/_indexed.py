@@ -10,7 +10,7 @@ from resilient.data._shuffle import shuffled
 from resilient.engine.options import is_count
 from resilient.errors import CheckpointError, ConfigError
 from resilient.keras.distribute import internals
-from resilient.runtime import strategy
+from resilient.runtime import pool, strategy
 from resilient.runtime.feed import Input
 
 _PLANNED_RECORDS = 1 << 14  # Shuffling many batches at once spreads NumPy's overhead.
@@ -37,6 +37,7 @@ def indexed(
 
 class Indexed(Input):
     _mirrored = True  # Its position is the same on all workers.
+    _has_own_shards = False
 
     def __init__(self, source: Any, batch_size: int, seed: int, shuffle: bool) -> None:
         if not is_count(batch_size, 1):
@@ -78,7 +79,17 @@ class Indexed(Input):
         batch = current.experimental_distribute_values_from_function(load)
         self._position += 1
         local = current.experimental_local_results(batch)
+        if pool.may_resize():
+            self._check_largest_group(len(local))
         return local[0] if len(local) == 1 else batch  # Plain tensors suit any code.
+
+    def _check_largest_group(self, replicas_each: int) -> None:
+        if (most := replicas_each * pool.sizes()[-1]) > self._batch_size:
+            raise pool.refusal(
+                f"a global_batch_size of {self._batch_size} leaves no record to some of the {most} "
+                "replicas that the largest group has.",
+                "Raise it, or lower --max_hosts.",
+            )
 
     def _records(self, position: int) -> np.ndarray:
         if position not in self._planned:
@@ -102,7 +113,8 @@ class Indexed(Input):
         if saved != self._order():
             raise CheckpointError(
                 f"The input was {saved} when saved and is {self._order()} now, so its position "
-                "means nothing. Change it back, or use a new run directory."
+                "means nothing. Change it back, or use a new run directory. A global batch size "
+                "must not depend on the number of workers."
             )
         self._position = state["position"]
 

@@ -9,10 +9,11 @@ from types import FrameType
 from typing import Any
 
 from resilient import hooks, versions
-from resilient.engine import restoring
+from resilient.engine import machines, restoring
 from resilient.engine.engine import Engine
 from resilient.engine.labelling import Labelling, Metrics
 from resilient.engine.options import Options
+from resilient.engine.resizable import Resizable
 from resilient.engine.resizing import report_other_replicas, report_resize
 from resilient.errors import RefusedError
 from resilient.log import log
@@ -81,6 +82,7 @@ class RunCheckpointer:
         self._attempt: Attempt | None = None
         self._history = History()
         self._must_trim = False
+        self._machines: list[str] = []
 
     def open(self, script: FrameType | None = None) -> None:
         """Takes the run directory and restores the newest checkpoint. See `FirstStep`."""
@@ -91,6 +93,8 @@ class RunCheckpointer:
             self._state = LiveState(self._entries)
             self._hyperparameters = Hyperparameters(self._state.find())
             self._state.snapshot(0)  # What can't be saved should fail now, not at the first notice.
+            self.resizable = Resizable(engine, self._state)
+            self.resizable.open()
             try:
                 attempt = self._take_directory()
             except RefusedError as error:
@@ -100,6 +104,7 @@ class RunCheckpointer:
             engine.begin_attempt(journal.Journal(self._directory, attempt.number, engine.rank))
             self.restore()
             self._compare_workers(self._state, self._hyperparameters)
+            self._machines = machines.compare(engine, self._machines)
             self.first_step = FirstStep(script)
 
     def _compare_workers(self, state: LiveState, hyperparameters: Hyperparameters) -> None:
@@ -157,10 +162,12 @@ class RunCheckpointer:
         logged = {n for n in sums if any(matching.is_under(n, path) for path in self._only_logged)}
         warn_of_stand_ins(manifest, harmless=logged)
         replicas = snapshot.notes.get("replicas", self._state.replicas)
+        self.resizable.resume(manifest)
+        self._machines = snapshot.notes.get("machines", [])
         if manifest.workers != engine.size:
             report_resize(manifest, engine.size)
         elif replicas != self._state.replicas:
-            report_other_replicas(replicas, self._state.replicas)
+            report_other_replicas(manifest, replicas, self._state.replicas)
         versions.report_changes(snapshot.notes.get("versions"))
         self._state.report_other_hardware(snapshot.notes.get("hardware"))
         # A rescue saves only a stream's position. Its last saved iterator shortens the way there.
@@ -173,7 +180,7 @@ class RunCheckpointer:
             optional=self._optional,
             unbuilt=[name for name in may_change if self._hyperparameters.is_new(name, before)],
         )
-        self._hyperparameters.resume(before, afresh)
+        self._hyperparameters.resume(before, afresh, resized=replicas != self._state.replicas)
         self.step = self._first_step = step
         self._speedometer.reach(step, trained=False)
         self.restored = snapshot.notes["position"]
@@ -200,6 +207,7 @@ class RunCheckpointer:
             hooks.observer.see(self._snapshot(light=True), strays, last=last)
         if before < step:
             self.judge_first_step()
+            self.resizable.after_step(self.first_step)
         return labelled
 
     def judge_first_step(self) -> None:
@@ -271,6 +279,7 @@ class RunCheckpointer:
         engine = self.engine
         match effect:
             case do.Hurry() | do.SaveJob():
+                self.resizable.follow(effect)
                 return self._saver.run(effect)
             case do.RescueJob():
                 return self._rescuer.run(effect)
@@ -295,6 +304,8 @@ class RunCheckpointer:
             "position": self.position(),
             "versions": versions.imported(),
             "hyperparameters": self._hyperparameters.notes,
+            "caveats": self.resizable.caveats,
+            "machines": self._machines,
             **self.labelling.label.as_note(),
         }
         start = {_EPOCH_START + name: array for name, array in self.epoch_start.items()}

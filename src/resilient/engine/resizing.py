@@ -4,8 +4,9 @@ import numpy as np
 
 from resilient import inexact
 from resilient.errors import CheckpointError
-from resilient.log import listing
-from resilient.store.arrays import Array, Role
+from resilient.log import listing, log
+from resilient.runtime import pool
+from resilient.store.arrays import OBJECT, Array, Role
 from resilient.store.manifest import Manifest
 from resilient.store.read import fetch
 from resilient.store.run import Checkpoint
@@ -36,22 +37,38 @@ def totals(folder: Checkpoint, manifest: Manifest, first: dict[str, Array]) -> d
 
 
 def report_resize(manifest: Manifest, size: int) -> None:
-    own = (entry for entry in manifest.arrays if entry.worker is not None)
-    drifted = sorted({entry.name for entry in own if entry.role != Role.SUM})
-    inexact.report(
-        inexact.Reason.WORKER_COUNT,
-        f"THIS RESUME IS NOT EXACT: the run goes from {manifest.workers} workers to {size}, so it "
-        "will match an undisturbed one within rounding at best. Each gets what all had in common, "
-        "and sums are kept."
-        + (f" All get worker 0's values of:{listing(drifted)}" if drifted else ""),
+    own = [e for e in manifest.arrays if e.worker is not None and e.role != Role.SUM]
+    if drifted := sorted({entry.name for entry in own}):
+        log.warning("All workers now get worker 0's values of:%s", listing(drifted))
+    caveats = manifest.notes.get("caveats", [])
+    if not caveats and any(entry.dtype != OBJECT for entry in own):
+        caveats = ["some of its variables differed between the workers"]
+    change = f"from {manifest.workers} workers to {size}"
+    if pool.may_resize():  # The same words each time, so that `status` lists them once.
+        log.info("The run goes %s.", change)
+        change = "on with another number of workers"
+    _report(change, caveats)
+
+
+def report_other_replicas(manifest: Manifest, before: int, now: int) -> None:
+    """For as many workers as before, each with another number of devices."""
+    _report(
+        f"from {before} replicas to {now}",
+        manifest.notes.get("caveats", []),
+        " To avoid that, give each worker as many GPUs as before. Sums are kept, and a worker's "
+        "replicas all get its first one's other values.",
     )
 
 
-def report_other_replicas(before: int, now: int) -> None:
-    """For as many workers as before, each with another number of devices."""
+def _report(change: str, caveats: list[str], more: str = "") -> None:
+    outcome = (
+        f"and will differ from an undisturbed one by more than rounding: {'; '.join(caveats)}."
+        if caveats
+        else "so it will match an undisturbed one within rounding at best. That takes the same "
+        "global batches, and a step whose result doesn't depend on how they are split, as with a "
+        "loss that is divided by the global batch size."
+    )
     inexact.report(
         inexact.Reason.WORKER_COUNT,
-        f"THIS RESUME IS NOT EXACT: the run goes from {before} replicas to {now}, so it will match "
-        "an undisturbed one within rounding at best. To avoid that, give each worker as many GPUs "
-        "as before. Sums are kept, and a worker's replicas all get its first one's other values.",
+        f"THIS RESUME IS NOT EXACT: the run goes {change}, {outcome}{more}",
     )

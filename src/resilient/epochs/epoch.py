@@ -19,7 +19,7 @@ from resilient import inexact
 from resilient.breaks import Watch
 from resilient.engine.checkpointer import RunCheckpointer
 from resilient.epochs import watching
-from resilient.epochs.origin import Moment, Origin, report
+from resilient.epochs.origin import NAME, Moment, Origin, report
 from resilient.epochs.passes import Pass, Reading, Replayer, SavedPass
 from resilient.errors import ConfigError
 from resilient.log import log
@@ -144,6 +144,7 @@ class Epochs:
         if self._resumed:
             self.settle()
             self._warn_of_counters()
+        checkpointer.resizable.judge_input(NAME, origin.data)
         owners = (each.owner for each in state.find().objects.values())
         if isinstance(origin.data, feed.Input) and any(each is origin.data for each in owners):
             checkpointer.judge_start_of_epoch()

@@ -14,6 +14,7 @@ from resilient.errors import ConfigError
 from resilient.inexact import Reason
 from resilient.runtime import datasets, feed, private, strategy
 
+NAME = "the data of loop.batches()"
 # Ops and stages that may give something else in each pass.
 _MAY_VARY = re.compile(r"PyFunc|Generator|Shuffle|Random|Rng|AssignVariable")
 
@@ -98,5 +99,5 @@ class Origin:
 
 
 def report(problem: str) -> None:
-    message = f"THIS RUN IS NOT EXACT: the data of loop.batches() {problem}."
+    message = f"THIS RUN IS NOT EXACT: {NAME} {problem}."
     inexact.report(Reason.RANDOMNESS, f"{message} Or else a restart changes its batches.")

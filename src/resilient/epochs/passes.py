@@ -14,13 +14,14 @@ import tensorflow as tf
 
 from resilient import inexact
 from resilient.engine.engine import Engine
-from resilient.epochs.origin import Origin
+from resilient.epochs.origin import NAME, Origin
 from resilient.errors import CheckpointError
 from resilient.inexact import Reason
-from resilient.log import log
+from resilient.log import log, warn_once
 from resilient.progress import progress
 from resilient.protocol.messages import Names
-from resilient.runtime import feed
+from resilient.runtime import counts, feed, global_batch, pool, splitting, strategy
+from resilient.runtime.global_batch import Mark
 from resilient.store.manifest import checksum
 
 _ALL = 1 << 40  # stands for "to its end" in a count of batches
@@ -60,7 +61,7 @@ class SavedPass:
 class History(msgspec.Struct):
     """The finished passes over one dataset that the script keeps from epoch to epoch."""
 
-    first: str  # The fingerprint of its very first batch tells the dataset after a restart.
+    first: str  # The `Mark` of its very first batch tells the dataset after a restart.
     latest: str  # that of the first batch of its latest pass
     passes: list[list[int]] = []  # [batches drawn, how many passes in a row drew that many]
 
@@ -69,7 +70,7 @@ class Reading(msgspec.Struct):
     """What a checkpoint holds about data that is read again."""
 
     replicas: list[int] = []  # who read it: [workers, replicas]
-    first: str = ""  # the fingerprint of the first batch of the pass under way
+    first: str = ""  # the `Mark` of the first batch of the pass under way
     histories: list[History] = []
 
 
@@ -81,34 +82,47 @@ class Replayer:
         self._starting = True
         self._unclaimed = list(reading.histories)  # those of earlier starts
         self._known: dict[int, tuple[Any, History]] = {}  # by the id of what lasts of a dataset
+        self._earlier_readers = _readers(*reading.replicas)
 
     def begin(self, origin: Origin, done: int) -> "ReadPass":
         """Gives the pass of this epoch, with its first `done` batches behind it."""
-        current, first = self._open(origin.data)
+        current, first = self._open(origin)
         anchor, reading = origin.lasting, self.reading
-        replicas = [self._engine.size, origin.replicas]
-        comparable = reading.replicas in ([], replicas)  # Other replicas get other parts.
+        before = self._read(reading.first)
+        resized = self._starting and bool(reading.first) and first.readers != before.readers
         history = None
         if anchor is not None and id(anchor) in self._known:
             history = self._known[id(anchor)][1]
         elif anchor is not None:
-            if history := self._claim(first if comparable else None):
-                history.first = first
-                self._replay(origin.data, current, history, check=comparable)
-                current, first = self._open(origin.data)
+            # If a resize has changed the batches, the data is taken to be the latest.
+            changed = done or first.is_resized_from(before) or splitting.has_own_shards(origin.data)
+            if history := self._claim(first) or (
+                self._claim(None) if resized and changed else None
+            ):
+                earliest, history.first = self._read(history.first), str(first)
+                self._replay(origin, current, history)
+                if resized and first.differs_from(earliest):
+                    _report_other_input("it begins with another batch for this number of replicas")
+                current, first = self._open(origin)
             else:
                 if self._unclaimed and (origin.is_new or (self._starting and origin.runs_python)):
                     _report_other_input("its order in the earlier epochs is unknown")
+                elif self._unclaimed and resized:
+                    _report_other_input("no earlier epoch began with this one's first batch")
                 elif self._unclaimed and self._starting and not done:
                     log.warning(
                         "The data of this epoch begins with another batch than that of any epoch "
                         "before, so it is taken to be another dataset. If it is the same one, it "
                         "is not seeded, or has changed, and this resume is not exact."
                     )
-                history = History(first, first)
+                history = History(str(first), str(first))
             self._known[id(anchor)] = anchor, history
-        if done and comparable and first != reading.first:
-            _report_other_input("this epoch begins with another batch than before")
+        if done:
+            first.refuse_other_size(before)
+            if first.differs_from(before):
+                _report_other_input("this epoch begins with another batch than before")
+        elif resized and not history and first.is_resized_from(before):
+            _report_other_input("its batch size has changed with the number of replicas")
         with progress("Skipping input", done, quiet=True) as report:
             for count in range(done):
                 if not self._skip(current):
@@ -116,36 +130,75 @@ class Replayer:
                 report(count + 1)
         if done and not current.has(1):
             raise _shorter()
-        current.on_end = lambda drawn: self._note(history, first, drawn)
-        reading.first, reading.replicas, self._starting = first, replicas, False
+        current.on_end = lambda drawn: self._note(history, str(first), drawn)
+        reading.first, self._starting = str(first), False
+        reading.replicas = [self._engine.size, origin.replicas]
         return current
 
-    def _open(self, data: Any) -> tuple["ReadPass", str]:
-        current = ReadPass(data)
-        mine = feed.fingerprint([current.peek()])
-        everyone = [each.names[0] for each in self._engine.share(Names([mine]))]
-        return current, checksum("".join(everyone).encode())
+    def _read(self, mark: str) -> Mark:
+        return Mark.read(mark, self._earlier_readers)
 
-    def _claim(self, first: str | None) -> History | None:
-        """With None, the batches can't be compared, and the data is taken to be the latest."""
-        found = [each for each in self._unclaimed if first in (None, each.first)][-1:]
+    def _open(self, origin: Origin) -> tuple["ReadPass", Mark]:
+        current, engine = ReadPass(origin.data), self._engine
+        batch, is_plain = current.peek(), isinstance(origin.data, tf.data.Dataset)
+        with feed.unwatched():
+            parts = [batch] if is_plain else strategy.current().experimental_local_results(batch)
+            mine = [feed.fingerprint([batch]), *global_batch.measure(parts), engine.rank]
+        everyone = [each.names for each in engine.share(Names([*map(str, mine)]))]
+        prints = dict.fromkeys(each[0] for each in everyone)
+        if is_plain and len(prints) == 1:  # Each worker has the whole batch.
+            everyone = everyone[:1]
+        first = Mark.of(
+            checksum("".join(prints).encode()),
+            _readers(engine.size, origin.replicas),
+            [(int(rows), int(content)) for _, rows, content, _ in everyone],
+        )
+        if pool.may_resize():
+            self._judge(origin, first, alike=len(prints) == 1)
+        return current, first
+
+    def _judge(self, origin: Origin, first: Mark, *, alike: bool) -> None:
+        """Refuses data whose first batch shows that a resize would change it."""
+
+        def share(numbers: list[int]) -> list[list[str]]:
+            return [each.names for each in self._engine.share(Names([*map(str, numbers)]))]
+
+        counts.judge_batch_size(first.rows)
+        splitting.compare_workers(NAME, origin.data, share)
+        if isinstance(origin.data, tf.data.Dataset):
+            if not alike:
+                raise splitting.refusal(NAME, "differs between the workers")
+            warn_once(
+                "The number of workers may change, and every worker gets the whole of each batch "
+                "from loop.batches(). The step must split it, or average the workers' gradients. "
+                "Or else pass the dataset through strategy.experimental_distribute_dataset."
+            )
+
+    def _claim(self, first: Mark | None) -> History | None:
+        """The latest history that may begin with this batch. With None, the latest of all."""
+        found = [
+            each
+            for each in self._unclaimed
+            if not (first and first.differs_from(self._read(each.first)))
+        ][-1:]
         self._unclaimed = [each for each in self._unclaimed if not found or each is not found[0]]
         return found[0] if found else None
 
-    def _replay(self, data: Any, current: "ReadPass", history: History, *, check: bool) -> None:
+    def _replay(self, origin: Origin, current: "ReadPass", history: History) -> None:
         """`current` is the first of the passes."""
-        counts = [drawn for drawn, times in history.passes for _ in range(times)]
-        first = history.first
-        if isinstance(data, feed.Input):
+        lengths = [drawn for drawn, times in history.passes for _ in range(times)]
+        first, latest = self._read(history.first), self._read(history.latest)
+        if isinstance(origin.data, feed.Input):
             log.warning("Reading the input again from its start. Add it to state to spare that.")
-        with progress("Reading earlier epochs again", len(counts), quiet=True) as report:
-            for number, count in enumerate(counts):
+        with progress("Reading earlier epochs again", len(lengths), quiet=True) as report:
+            for number, count in enumerate(lengths):
                 if number:
-                    current, first = self._open(data)
+                    current, first = self._open(origin)
                 while current.drawn < count and self._skip(current):
                     pass
                 report(number + 1)
-        if check and first != history.latest:
+        history.latest = str(first)
+        if first.differs_from(latest):
             _report_other_input("the last epoch began with another batch when it was read again")
 
     def _skip(self, current: "ReadPass") -> bool:
@@ -200,6 +253,10 @@ class ReadPass:
             self.on_end(self.drawn)
         self._ahead.clear()
         self._iterator = iter(())
+
+
+def _readers(*workers_and_replicas: int) -> str:
+    return "/".join(map(str, workers_and_replicas))
 
 
 def _report_other_input(sign: str) -> None:

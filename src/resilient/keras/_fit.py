@@ -144,6 +144,7 @@ class Fit:
             self._cleanup.enter_context(closing_on_uncaught(self._engine))
             self._checkpointer.open()
             self._step = self._checkpointer.step
+            self._checks.judge_for_pool(self._checkpointer.resizable)
             fit.report_unsaved_randomness()
             datasets.report_races(fit.input)
             self._take_over_steps()

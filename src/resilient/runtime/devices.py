@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from resilient import hooks
 from resilient.cluster import Cluster
 from resilient.cluster.found import split
+from resilient.errors import ConfigError
 
 
 @dataclass(frozen=True)
@@ -18,27 +20,44 @@ class Allotment:
 def share(cluster: Cluster, visible: int, environ: Mapping[str, str]) -> Allotment:
     hosts = [_host(address) for address in cluster.workers]
     mine = hosts[cluster.rank]
-    grow = hosts.count(mine) > 1
-    if not visible or _bound_by_slurm(environ):
+    grow, pooled = hosts.count(mine) > 1, hooks.observer.pooled
+    # What Slurm binds to a pool's launcher is for all of its workers.
+    if not visible or (_bound_by_slurm(environ) and not pooled):
         return Allotment(range(visible), grow)
-    # All workers need equally many replicas, so the fullest host sets the number.
-    each = max(visible // max(collections.Counter(hosts).values()), 1)
-    first = hosts[: cluster.rank].count(mine) * each % visible
+    # All workers need equally many replicas, so the fullest host sets the number. In a pool that is
+    # the fullest that a host may ever be, so that the number stays as hosts come and go.
+    most = pooled.most_on_a_host if pooled else max(collections.Counter(hosts).values())
+    each = max(visible // most, 1)
+    first = hosts[: cluster.rank].count(mine) % most * each % visible
     return Allotment(range(first, first + each), grow)
 
 
 def claim(config: Any, cluster: Cluster, environ: Mapping[str, str]) -> None:
     """Applies this worker's share through `tf.config`, unless the script has made its own plan."""
-    gpus = config.list_physical_devices("GPU")
-    if config.get_visible_devices("GPU") != gpus:
-        return
-    if any(config.get_logical_device_configuration(gpu) for gpu in gpus):
-        return
+    gpus = _unplanned(config)
     mine = share(cluster, len(gpus), environ)
     if len(mine.gpus) < len(gpus):
         config.set_visible_devices([gpus[index] for index in mine.gpus], "GPU")
     for gpu in gpus if mine.grow else ():
         config.set_memory_growth(gpu, True)
+
+
+def check_for_nccl(config: Any) -> None:
+    """NCCL fails if two workers share a GPU, which in a pool may happen only after a loss."""
+    pooled = hooks.observer.pooled
+    if pooled and 0 < (gpus := len(_unplanned(config))) < pooled.most_on_a_host:
+        raise ConfigError(
+            f"NCCL needs a GPU for each worker, but this pool may put {pooled.most_on_a_host} "
+            f"workers on a host, and this host has {gpus}. Lower --workers or --total_workers, "
+            'raise --min_hosts for the latter, or pass communication="ring".'
+        )
+
+
+def _unplanned(config: Any) -> list[Any]:
+    """The host's GPUs, or none if the script has chosen among them or split one."""
+    gpus = config.list_physical_devices("GPU")
+    chosen = config.get_visible_devices("GPU") != gpus
+    return [] if chosen or any(map(config.get_logical_device_configuration, gpus)) else gpus
 
 
 def count(config: Any) -> int:

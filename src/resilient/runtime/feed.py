@@ -18,6 +18,9 @@ from resilient.store.arrays import pack
 class Input(tf.distribute.DistributedDataset):
     """An iterator of batches that are distributed already, and that `model.fit` takes as such."""
 
+    _has_own_shards = True  # whether its global batches depend on the number of workers
+    _batch_size = 0  # of a global batch, if it is known
+
     def __init__(self) -> None:
         self._drawn = 0
         self._traced_batch: Any = ()  # the last one, in a drill

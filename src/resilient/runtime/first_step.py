@@ -27,6 +27,8 @@ class FirstStep:
         """`script` is the frame of a custom loop. With None, the caller replays the input."""
         self.watching = True
         self.knows_step = False  # whether the script has asked for the number of steps done
+        self.draws = False  # whether the step draws random numbers, saved or not
+        self.streams = False  # whether it takes batches from `data.streamed`
         self.before_batches: Loose | None = None
         self._script = script
         self._placed = False  # whether it has made a dataset that may begin at that step
@@ -56,6 +58,8 @@ class FirstStep:
         wait, self.in_step = self._made_variables and not self._waited, False
         self._tell_drill()
         seen = [op for op in self._ops if op.traced or not wait]
+        self.draws |= any(ops.RANDOM.match(op.type) for op in seen)
+        self.streams |= any(each._has_own_shards for each in self._drawn_from())
         if lines := sorted(set(self._randomness(seen, found))):
             inexact.report(
                 Reason.RANDOMNESS,

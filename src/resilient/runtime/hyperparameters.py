@@ -54,7 +54,7 @@ class Hyperparameters:
         old, new = (notes.get("arguments", {}).get(optimizer) for notes in (before, self.notes))
         return not (old and new) or old["class"] != new["class"]
 
-    def resume(self, before: Mapping[str, Any], afresh: Collection[str]) -> None:
+    def resume(self, before: Mapping[str, Any], afresh: Collection[str], *, resized: bool) -> None:
         """After a restore: puts a changed learning rate back in force, and names other changes."""
         for name, optimizer in self._rates.items():
             old, new = before.get("rates", {}).get(name), self.notes["rates"][name]
@@ -73,6 +73,8 @@ class Hyperparameters:
                     f"The script has changed the learning rate of {name} from {old:g} to {new:g}, "
                     f"and training goes on at {new:g}.{reached}"
                 )
+                if resized:
+                    _report_scaled(f"the learning rate of {name}")
         changes = [
             f"{name}: {key} was {old[key]}, and is now {value}"
             for name, arguments in self.notes["arguments"].items()
@@ -85,6 +87,8 @@ class Hyperparameters:
                 "The script has changed since the checkpoint. Training goes on from the saved "
                 f"state, with the new settings:{listing(changes)}"
             )
+            if resized:
+                _report_scaled("a setting of an optimizer or a layer")
         constants = before.get("constants", {})
         self._report_constants(
             [n for n, mark in self.notes["constants"].items() if constants.get(n, mark) != mark],
@@ -114,6 +118,14 @@ class Hyperparameters:
         for name, optimizer in self._rates.items():
             if (rate := _rate(optimizer)) is not None:
                 _left[optimizer] = self.notes["rates"][name], rate
+
+
+def _report_scaled(what: str) -> None:
+    inexact.report(
+        Reason.WORKER_COUNT,
+        f"THIS RESUME IS NOT EXACT: {what} has changed together with the number of replicas. If "
+        "the script works it out from that number, the result differs by more than rounding.",
+    )
 
 
 def _rate_variable(optimizer: Any) -> Any:

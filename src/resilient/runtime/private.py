@@ -384,6 +384,16 @@ def undistributed(dataset: Any) -> list[Any]:
     )
 
 
+def is_from_function(dataset: Any) -> bool:
+    """Whether a distributed dataset was made by a function on each worker."""
+    return "_dataset_fn" in vars(dataset) or "_datasets" in vars(dataset)
+
+
+def shards(dataset: Any) -> int:
+    """The number of shards if `dataset` is a stage that keeps one, and otherwise 0."""
+    return int(dataset._num_shards) if type(dataset).__name__ == "_ShardDataset" else 0
+
+
 def is_deterministic() -> bool:
     return bool(config.is_op_determinism_enabled())
 

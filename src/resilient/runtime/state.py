@@ -105,6 +105,12 @@ class LiveState:
                 "a GPU is missing, check its driver.",
             )
 
+    def unmirrored(self) -> list[str]:
+        """The names of what each worker keeps for itself."""
+        found = self.find()
+        variables = (name for name, each in found.variables.items() if _role(each) is Role.LOCAL)
+        return [*variables, *(name for name, each in found.objects.items() if not each.mirrored)]
+
     def streams(self) -> list[str]:
         return [name for name, stateful in self.find().objects.items() if stateful.position]
 

@@ -17,7 +17,7 @@ from resilient.errors import RESTART_CODE, ConfigError, Preempted
 from resilient.log import info_only_here, log
 from resilient.notices import signals
 from resilient.protocol import limits
-from resilient.runtime import devices, private, rendezvous, splitting
+from resilient.runtime import counts, devices, pool, private, rendezvous, splitting
 
 _TOO_LATE = (
     "TensorFlow's runtime was started before resilient.init(), and several workers can only be "
@@ -61,14 +61,19 @@ def make(
                 "NCCL needs a whole GPU for each replica, but the script has split one into "
                 'logical devices. Leave the GPUs whole, or pass communication="ring".'
             )
+        if _name(options) == "nccl":
+            devices.check_for_nccl(tf.config)
         signals.watch()
         hooks.observer.reached("init")
         if several:
             _restart_if_a_peer_is_lost()
         _made = _join(cluster, join_timeout, options) if several else _create(cluster, options)
         _log_gpus(len(cluster.workers), options)
+        if several or pool.may_resize():
+            splitting.watch(_made, max(len(cluster.workers), 1))
+        if pool.may_resize():
+            counts.watch(max(len(cluster.workers), 1))
         if several:
-            splitting.watch(_made)
             loopback.confine(cluster.workers, cluster.rank)
         signals.watch()
         hooks.observer.reached("build")
@@ -94,6 +99,28 @@ def hardware() -> str:
     if not (kinds := sorted({each.get("device_name", "a GPU") for each in details})):
         return "the CPU"
     return f'{" and ".join(kinds)} with communication="{_name(_made_with or _Options())}"'
+
+
+def machine() -> str:
+    """What decides the rounding, of all that may differ between the hosts of a pool."""
+    if not devices.count(tf.config):
+        threads = (
+            tf.config.threading.get_intra_op_parallelism_threads()
+            or os.environ.get("TF_NUM_INTRAOP_THREADS", "").lstrip("0")
+            or len(os.sched_getaffinity(0))
+        )
+        return f"{threads} threads of {_processor()}"
+    pooled = hooks.observer.pooled
+    with_nccl = pooled and _name(_made_with or _Options()) == "nccl"
+    return hardware() + (f" on {pooled.hosts} hosts" if pooled and with_nccl else "")
+
+
+def _processor() -> str:
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        for line in lines:
+            if line.startswith(("model name", "CPU part")):  # The second is Arm's.
+                return line.partition(":")[2].strip()
+    return "a CPU"
 
 
 def _options(communication: Any) -> Any:

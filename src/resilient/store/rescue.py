@@ -211,6 +211,10 @@ def warn_of_stand_ins(manifest: Manifest, harmless: Collection[str] | None = Non
         + listing(lines, len(lines) if len(lines) < 200 else 20)
     )
     if harmless is not None and any(each["name"] not in harmless for each in manifest.approximate):
+        if hooks.observer.pooled:  # It loses many workers, and `status` lists equal words once.
+            log.warning("%s", message)
+            names = sorted({each["name"] for each in manifest.approximate})
+            message = f"A lost worker's values of these are approximate:{listing(names)}"
         inexact.report(inexact.Reason.STAND_INS, f"THIS RESUME IS NOT EXACT. {message}")
     elif lines:
         log.warning("%s", message)

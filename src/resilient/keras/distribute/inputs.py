@@ -14,9 +14,8 @@ import tensorflow as tf
 
 from resilient import inexact
 from resilient.keras.distribute import composites, internals, shares, steps
-from resilient.runtime import datasets, private
-
-_NOTED_BATCHES = 32  # more than an older iterator can read ahead while a new one starts
+from resilient.runtime import datasets, pool, private, splitting
+from resilient.runtime.tap import Tap
 
 protected = False  # whether the script has a PreemptionCheckpoint, which needs this on any strategy
 _seeded: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -99,34 +98,19 @@ class _Watch(_Source):
         """Has the pipeline note checksums of its first batches, before they are split."""
         if not isinstance(dataset, tf.data.Dataset) or not datasets.is_split_by_rows(dataset):
             return dataset
-        self.tapped = True
-        with tf.device("CPU:0"):
-            self._noted = noted = tf.lookup.experimental.MutableHashTable(
-                tf.int64, tf.int32, 0, experimental_is_anonymous=True
-            )
-
-        def note(batch: Any) -> bool:
-            columns = tf.nest.flatten(batch, expand_composites=True)
-            plain = [c for c in columns if tf.is_tensor(c) and c.dtype != tf.variant]
-            content = tf.strings.join(["", *map(tf.io.serialize_tensor, plain)])
-            noted.insert(tf.strings.to_hash_bucket_fast(content, 1 << 62), 1)
-            return True
-
-        @tf.autograph.experimental.do_not_convert
-        def passing(*batch: Any) -> Any:
-            tf.cond(noted.size() < _NOTED_BATCHES, lambda: note(batch), lambda: False)
-            return batch if type(dataset.element_spec) is tuple else batch[0]
-
-        return dataset.map(passing)
+        self.tapped, self._tap = True, Tap(dataset)
+        return self._tap.dataset
 
     def __iter__(self) -> Iterator[Any]:
-        self._noted.remove(self._noted.export()[0])
+        self._tap.clear()
         return self._batches(self._read(iter(self._dataset)))
 
     def _batches(self, batches: Iterator[Any]) -> Iterator[Any]:
         for batch in itertools.islice(batches, 1):
-            noted = steps.gather(self._strategy, self._noted.export()[0].numpy())
+            noted = steps.gather(self._strategy, self._tap.checksums())
             if not (self._reported or set.intersection(*map(set, noted))):
+                if pool.may_resize():
+                    raise splitting.refusal("the input of fit", "differs between the workers")
                 self._reported = True
                 inexact.report(
                     inexact.Reason.OTHER_INPUT,

@@ -251,6 +251,7 @@ class FitCall:
                 "on the TensorFlow backend, or of tf_keras, in a version that resilient supports."
             ) from None
         self.validates = self.validation_input is not None
+        self.validates_in_part = self.validates and self._validation[0] is not None
         self._on_batch = functools.cache(_on_batch)
 
     @property
