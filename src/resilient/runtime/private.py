@@ -127,8 +127,14 @@ class CoordinationService:
             self._context.delete_config_key_value(prefix)
 
     def answers(self, rank: int, timeout: float) -> bool:
-        try:
-            self._context.check_collective_ops_peer_health(self._tasks[rank], int(timeout * 1000))
+        """Through the C API, or no thread could heed a notice while a silent peer is asked."""
+        task, milliseconds = self._tasks[rank], int(timeout * 1000)
+        if check := getattr(_c_api(), "TFE_CollectiveOpsCheckPeerHealth", None):
+            with _c_status() as status:
+                check(self._c_handle, task.encode(), ctypes.c_int64(milliseconds), status)
+                return not _c_api().TF_GetCode(status)
+        try:  # a vendor's build that hides it
+            self._context.check_collective_ops_peer_health(task, milliseconds)
         except tf.errors.OpError:
             return False
         return True
@@ -160,16 +166,17 @@ class CoordinationService:
         An abort waits for NCCL, which may be connecting to a dead peer. With the lock held, no
         thread could rescue the state or end the process meanwhile.
         """
-        api, pointer = ctypes.CDLL(_pywrap_tfe.__file__), ctypes.c_void_p
+        api = _c_api()
         if not hasattr(api, "TFE_AbortCollectiveOps"):  # a vendor's build that hides it
             self._context.abort_collective_ops(tf.errors.ABORTED, message)
             return
-        handle = pointer(_address_in(self._context._handle))
-        api.TF_NewStatus.restype = pointer
-        status = pointer(api.TF_NewStatus())
-        api.TF_SetStatus(status, tf.errors.ABORTED, message.encode(errors="replace"))
-        api.TFE_AbortCollectiveOps(handle, status)
-        api.TF_DeleteStatus(status)
+        with _c_status() as status:
+            api.TF_SetStatus(status, tf.errors.ABORTED, message.encode(errors="replace"))
+            api.TFE_AbortCollectiveOps(self._c_handle, status)
+
+    @property
+    def _c_handle(self) -> ctypes.c_void_p:
+        return ctypes.c_void_p(_address_in(self._context._handle))
 
     def swallowed_sigterm(self, timeout: float) -> bool:
         """Whether TensorFlow's own handler took a SIGTERM that was meant for this worker."""
@@ -178,6 +185,22 @@ class CoordinationService:
         if mine:
             self.delete(_SIGTERM_KEY)  # Or the next loop in this process would hear it again.
         return mine
+
+
+@functools.cache
+def _c_api() -> ctypes.CDLL:
+    """Its calls give up the interpreter's lock, which some of TensorFlow's own bindings keep."""
+    return ctypes.CDLL(_pywrap_tfe.__file__)
+
+
+@contextlib.contextmanager
+def _c_status() -> Iterator[ctypes.c_void_p]:
+    _c_api().TF_NewStatus.restype = ctypes.c_void_p
+    status = ctypes.c_void_p(_c_api().TF_NewStatus())
+    try:
+        yield status
+    finally:
+        _c_api().TF_DeleteStatus(status)
 
 
 def _address_in(capsule: object) -> int:
