@@ -1,12 +1,54 @@
 """Real launchers that find each other through a folder."""
 
+import asyncio
+import contextlib
+import itertools
+import json
+import re
 import signal
+import socket
+import stat
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
-from helpers import events
+from helpers import TOY, events, wait_until
 from pools import SWITCHES, Pool
 
-from resilient import testing
+from resilient import hooks, testing
+from resilient.cluster.network import port_of
+from resilient.errors import ConfigError
+from resilient.launch.pool import ports
+from resilient.launch.pool.links import Links
+from resilient.launch.pool.plan import Plan
+from resilient.protocol.membership.records import Epoch, Host, Word
+from resilient.store.attempt import Attempt
+from resilient.store.run import resolve
+
+# For tests of the launcher alone. Its workers run until the file "code" says how to exit.
+BARE = """
+import os, sys, time
+import own
+from resilient import hooks
+hooks.observer.reached("init")
+print("started with", os.environ["TF_CONFIG"])
+while not os.path.exists("code"):
+    time.sleep(0.02)
+sys.exit(int(open("code").read() or 0) if '"index": 0' in os.environ["TF_CONFIG"] else 0)
+"""
+
+
+def bare(folder="."):
+    Path(folder).mkdir(exist_ok=True)
+    Path(folder, "own.py").write_text("RATE = 1")
+    Path(folder, "bare.py").write_text(BARE)
+    return f"{folder}/bare.py"
+
+
+def exit_with(code):
+    Path("next").write_text(str(code))
+    Path("next").rename("code")
 
 
 def head_first(*launchers):
@@ -30,3 +72,177 @@ def test_the_same_bits_however_hosts_come_and_go(undisturbed):
         pool.finish(third)
         assert pool.start().wait() == 0
     assert testing.differences("run", undisturbed(3, steps=SWITCHES["steps"])) == []
+
+
+@pytest.mark.long
+def test_spares_step_in_and_too_few_wait(undisturbed):
+    with Pool("--min_hosts=2", "--max_hosts=2") as pool:
+        hosts = [pool.start() for _ in range(3)]
+        pool.await_training(2)
+        wait_until(lambda: any("as a spare" in host.output for host in hosts))
+        [spare] = [host for host in hosts if "as a spare" in host.output]
+        head, other = head_first(*(host for host in hosts if host is not spare))
+        other.signal_all(signal.SIGSTOP)
+        pool.await_training(2)
+        assert f"Lost host {other.address}" in head.output
+        spare.send_signal(signal.SIGINT)
+        assert spare.wait() == 130
+        head.await_words("Waiting for 1 more of the 2 hosts of --min_hosts.")
+        assert events("save")[-1]["step"] == events("exit")[-1]["step"]
+        other.signal_all(signal.SIGCONT)
+        pool.await_training(2)
+        pool.finish(head, other)
+    assert testing.differences("run", undisturbed(2, steps=SWITCHES["steps"])) == []
+
+
+@pytest.mark.extra
+def test_a_broken_newcomer_is_kept_out_and_the_run_goes_on(script):
+    broken = script("""
+        import runpy
+        resilient.init()
+        open(os.environ.get("DATA", __file__))
+        runpy.run_path(os.environ["TOY"])
+    """)
+    with Pool("--max_hosts=2", "--total_workers=2", script=broken) as pool:
+        sound = pool.start(env={"TOY": str(TOY)})
+        pool.await_training(1)
+        newcomer = pool.start(env={"TOY": str(TOY), "DATA": "missing"})
+        sound.await_words(f"Host {newcomer.address} keeps failing, and is kept out for 60 s.")
+        pool.await_training(1)
+        assert "FileNotFoundError" in newcomer.output
+        pool.finish(sound, newcomer)
+
+
+@pytest.mark.extra
+def test_an_unlike_machine_is_reported():
+    with Pool("--max_hosts=2", "--total_workers=2") as pool:
+        first = pool.start()
+        pool.await_training(1)
+        charter = json.loads(Path("pool/pool.json").read_text())
+        Path("pool/pool.json").write_text(json.dumps(charter | {"machine": "9 cores of another"}))
+        second = pool.start()
+        pool.await_training(2)
+        pool.finish(first, second)
+    [reason] = events("inexact")
+    assert reason["reason"] == "other_hardware" and second.address in reason["message"]
+
+
+@pytest.mark.parametrize("code", [7, pytest.param(0, marks=pytest.mark.extra)])
+def test_all_end_with_the_runs_code(code):
+    with Pool("--min_hosts=2", "--max_hosts=2", script=bare()) as pool:
+        hosts = [pool.start() for _ in range(3)]
+        wait_until(lambda: any("as a spare" in host.output for host in hosts))
+        exit_with(code)
+        assert [host.wait() for host in hosts] == [code] * 3
+        latecomer = pool.start()
+        assert latecomer.wait() == code and "use a new --pool" in latecomer.output
+        assert sum(host.output.count("started with") for host in pool.launchers) == 2
+
+
+@pytest.mark.long
+def test_a_host_that_differs_is_refused_with_the_difference():
+    with Pool("--max_hosts=2", script=bare()) as pool:
+        first = pool.start()
+        first.await_words("started with")
+
+        def assert_refused(difference, *flags, **changes):
+            host = pool.start(*flags, **changes)
+            assert host.wait() == 1 and re.search(difference, host.output), host.output
+
+        assert_refused(r"the arguments: .*301.* here, but .*300.* in the pool", steps=301)
+        assert_refused("--workers: 2 here, but 1 in the pool", "--workers=2")
+        other = bare("other")
+        Path("other/own.py").write_text("RATE = 2")
+        assert_refused(r"the module own: checksum \w+ here, but", script=other)
+        Path(other).write_text(BARE + "\n")
+        assert_refused(r"the script: checksum \w+ here, but", script=other)
+        Path("keras-3.0.dist-info").mkdir()
+        Path("keras-3.0.dist-info/METADATA").write_text("Name: keras\nVersion: 3.0")
+        assert_refused(r"keras: 3.0 here, but 3.\d+")  # `python -m` looks in this folder first.
+        assert first.output.count("started with") == 1
+
+        # A restart would read the edited file.
+        Path("own.py").write_text("RATE = 30")
+        first.workers()[0].kill()
+        assert first.wait() == 1 and "the module own: checksum" in first.output
+
+
+def test_a_script_that_fails_at_once_leaves_the_pool_unused():
+    Path("typo.py").write_text("import nothing_of_this_name")
+    with Pool("--max_hosts=2", script="typo.py") as pool:
+        host = pool.start()
+        assert host.wait() == 1
+    assert "ModuleNotFoundError" in host.output and "has not joined" in host.output
+    assert not Path("pool").exists()
+
+
+def test_only_who_has_the_secret_is_heard():
+    async def say_the_run_is_over(secret, address):
+        links = Links(secret, lambda event: None)
+        links.send(address, Word(Host("127.0.0.1:1", "stranger"), Epoch(99, code=42)))
+        await links.flush()
+        await asyncio.sleep(0.5)
+
+    with Pool("--max_hosts=1", script=bare()) as pool:
+        host = pool.start()
+        host.await_words("started with")
+        assert stat.S_IMODE(Path("pool").stat().st_mode) == 0o700
+        for noise in (b"GET / HTTP/1.1\r\n\r\n" * 9, bytes(36), b"\xff" * 36):
+            with socket.create_connection(("127.0.0.1", port_of(host.address)), 60) as stranger:
+                stranger.sendall(noise)
+                with contextlib.suppress(ConnectionResetError):
+                    assert len(stranger.makefile("rb").read()) == 16  # a challenge, and the end
+        asyncio.run(say_the_run_is_over("a guess", host.address))
+        assert host.poll() is None and host.output.count("started with") == 1
+        secret = json.loads(Path("pool/pool.json").read_text())["secret"]
+        asyncio.run(say_the_run_is_over(secret, host.address))
+        assert host.wait() == 42 and secret not in host.output
+
+
+def test_a_later_group_takes_the_run_from_an_earlier_and_never_the_reverse(monkeypatch):
+    def begin(pool, epoch):
+        monkeypatch.setattr(hooks.observer, "pooled", Plan(1, 2).pooled(pool, epoch, 1))
+        return Attempt.begin(resolve("run"))
+
+    earlier, later = begin("ours", 2), begin("ours", 4)
+    assert later.is_current() and not earlier.is_current()
+    with pytest.raises(ConfigError, match="Another job is training"):
+        begin("another", 9)
+    later.lease.release(5)
+    with pytest.raises(ConfigError, match="later group"):
+        begin("ours", 3)
+    earlier.lease.release(5)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--max_hosts=2", "Give --pool too"),
+        ("--pool=p", "Give --max_hosts"),
+        ("--pool= --max_hosts=2", "can't be empty"),
+        ("--pool=p --max_hosts=2 --min_hosts=3", "no less than the first"),
+        ("--pool=p --max_hosts=2 --workers=1 --total_workers=2", "not both"),
+        ("--pool=p --max_hosts=4 --min_hosts=3 --total_workers=2", "can't be dealt"),
+        ("--pool=p --max_hosts=2 --hosts=a,b", "Leave out --hosts"),
+        ("--pool=p --max_hosts=2 --address=127.0.0.1:9", "takes no port"),
+        ("--pool=p --max_hosts=2 --address=0.0.0.0", "names no host"),
+        ("--pool=ftp://p --max_hosts=2", "unknown scheme"),
+        ("--pool=bare.py --max_hosts=2", "the pool"),
+    ],
+)
+def test_bad_flags(flags, words):
+    command = [sys.executable, "-m", "resilient", "run", *flags.split(), bare()]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert result.returncode == 1 and words in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("total", [1, 4, 7, 49, 50, 512])
+def test_workers_are_dealt_evenly_and_get_fresh_ports_in_their_block(total):
+    plan = Plan(1, 9, total_workers=total)
+    for hosts in range(1, plan.most_hosts + 1):
+        counts = plan.deal(hosts)
+        assert sum(counts) == total and 1 <= min(counts) >= max(counts) - 1
+    groups = [{*map(port_of, ports.of_workers("h:1000", total, total, n))} for n in range(200)]
+    for group, following in itertools.pairwise(groups):
+        assert len(group) == total and not group & following
+        assert 1000 < min(group) <= max(group) < 1000 + ports.block_size(total)

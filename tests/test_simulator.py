@@ -1,15 +1,13 @@
 """The protocol and the store's commit logic, under the simulator. See docs/architecture.md."""
 
-import inspect
 import re
-import sys
-import textwrap
 from collections import Counter
 
 import pytest
 from helpers import ROOT
 from simulator import explore
 from simulator.checks import Violation
+from simulator.edits import put_in
 from simulator.process import Process
 from simulator.scenario import KINDS
 
@@ -114,15 +112,7 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_simulator_catches(fault, monkeypatch):
     (case, kind, finding), *edits = FAULTS[fault]
-    sources = {}
-    for owner, name, old, new in edits:
-        source = sources.get((owner, name)) or inspect.getsource(getattr(owner, name))
-        assert source.count(old) == 1
-        sources[owner, name] = source.replace(old, new)
-    for (owner, name), source in sources.items():
-        made = {}
-        exec(textwrap.dedent(source), vars(sys.modules[getattr(owner, name).__module__]), made)
-        monkeypatch.setattr(owner, name, made[name])
+    put_in(edits, monkeypatch)
     with pytest.raises(Violation) as caught:
         explore.every_point_of(case, kind)
     *trace, verdict = str(caught.value).splitlines()

@@ -9,8 +9,8 @@ from resilient.protocol.membership.view import View, named
 
 
 class Head:
-    def __init__(self, view: View, expected: int) -> None:
-        """`expected` hosts are about to find their way here from the last head."""
+    def __init__(self, view: View, before: Epoch, present: int) -> None:
+        """In the epoch `before`, the last head knew of `present` hosts, with its spares."""
         self.waiting = ""
         self._view = view
         self._peers: dict[str, Status] = {}  # by address
@@ -18,12 +18,15 @@ class Head:
         self._arrived: dict[Host, float] = {}  # since when a host could have joined
         self._next_word = 0.0
         self.begin_epoch()
-        self._expected = expected
+        place = before.hosts.index(view.me) if view.me in before.hosts else 0
+        self._expected = present - max(place, 1)  # Those before us have let their turns pass.
+        self._awaited = set(before.hosts[place + 1 :] if place else ())
 
     def begin_epoch(self) -> None:
         view = self._view
         # A group is formed once these have heard of this epoch, or have had the time to.
-        self._expected = 1 + sum(status.hears_head for status in self._peers.values())
+        self._awaited = {status.host for status in self._peers.values() if status.hears_head}
+        self._expected = 0  # a number, for hosts whose names we don't know
         self._gathered_at = view.now + limits.GATHER
         self._listed = [host for host in view.epoch.hosts if host != view.me]
         self._heard = dict.fromkeys(self._listed, view.now) | self._heard
@@ -126,13 +129,16 @@ class Head:
             self.gone(host.address)
         return view.next_epoch(rest, f"Lost {named(lost)}.", lost if view.epoch.trains else ())
 
+    def _settled(self) -> list[Status]:
+        number = self._view.epoch.number
+        return [s for s in self._peers.values() if s.hears_head and s.epoch == number]
+
     def _able(self) -> list[Status]:
         """The hosts that could be in the next group: this one, the last group's, then the rest."""
         view, epoch = self._view, self._view.epoch
-        heard = [s for s in self._peers.values() if s.hears_head and s.epoch == epoch.number]
         able = [
             status
-            for status in [view.status, *heard]
+            for status in [view.status, *self._settled()]
             if status.phase is Phase.IDLE and not status.leaving
             if not view.strikes.keeps_out(status.host, view.now)
         ]
@@ -186,8 +192,9 @@ class Head:
         everyone = [view.status, *self._peers.values()]
         if any(status.has_workers and status.group == epoch.last_group for status in everyone):
             return None  # They are saving.
-        settled = [s for s in self._peers.values() if s.hears_head and s.epoch == epoch.number]
-        if len(settled) + 1 < self._expected and view.now < self._gathered_at:
+        settled = {status.host for status in self._settled()}
+        gathered = settled >= self._awaited and len(settled) + 1 >= self._expected
+        if not gathered and view.now < self._gathered_at:
             return None
         if len(able) < view.least:
             self.waiting = self._lack(len(able), everyone)

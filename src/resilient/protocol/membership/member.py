@@ -132,10 +132,10 @@ class Member:
             )
         listed = view.me in view.epoch.hosts
         if view.now >= self._lost_at or not (listed or view.status.hears_head):
-            # Survivors look often, but no more often together than a bucket allows.
-            hurried = max(limits.QUICK_LOOK, self._present / limits.LOOKS_A_SECOND)
-            in_a_hurry = self._present and view.now < self._lost_at + limits.VACANT
-            self._look(hurried if in_a_hurry else max(hurried, limits.LOOK))
+            # Survivors look often at first, but no more often together than a bucket allows.
+            waited = max(view.now - self._lost_at, 0) if self._present else math.inf
+            interval = min(limits.QUICK_LOOK + waited / 5, limits.LOOK)
+            self._look(max(interval, self._present / limits.LOOKS_A_SECOND))
 
     def _may_take_over(self) -> bool:
         view, hosts = self._view, self._view.epoch.hosts
@@ -151,7 +151,7 @@ class Member:
     def _take_over(self) -> None:
         view, epoch = self._view, self._view.epoch
         lost = epoch.hosts[:1]
-        news = f"Lost the head, {named(lost)}." if lost else ""
+        news = f"Lost {named(lost)}, which was the head." if lost else ""
         self._create(view.next_epoch([view.me], news, lost if epoch.trains else ()))
 
     # The storage
@@ -238,7 +238,7 @@ class Member:
 
     def _change_head(self, before: Epoch) -> None:
         view = self._view
-        self._head = Head(view, self._present - 1) if view.epoch.head == view.me else None
+        self._head = Head(view, before, self._present) if view.epoch.head == view.me else None
         self._heard, self._gone_at, self._sent = view.now, math.inf, None
         view.update(hears_head=False)
         if self._head and before.hosts and view.me not in before.hosts:

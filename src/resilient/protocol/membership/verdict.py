@@ -25,13 +25,14 @@ def judge(epoch: Epoch, reports: list[Status], least: int, *, paused: bool) -> V
     verdict = Verdict(fruitless=0 if progress else epoch.fruitless, furthest=furthest)
     if all(result.finished for result in results.values()):
         return verdict._replace(news="The run has finished.", code=0)
+    # A broken machine must not end a run that works without it. A bug will show again.
+    new = [status.host for status in reports if not status.trained_in]
+    stepped = any(status.trained_in == epoch.number for status in reports)
+    suspects = new if not stepped and len(reports) - len(new) >= least else []
     if erring := [host for host, result in results.items() if result.error]:
         code = results[erring[0]].error
-        # A broken machine must not end a run that works without it. A bug will show again.
-        new = [status.host for status in reports if not status.trained_in]
-        stepped = any(status.trained_in == epoch.number for status in reports)
-        if new and not stepped and len(reports) - len(new) >= least:
-            failed = erring if set(erring) <= set(new) else new
+        if suspects:
+            failed = erring if set(erring) <= set(suspects) else suspects
             news = f"With the new {named(failed)}, the script failed with code {code}."
             return verdict._replace(news=news, failed=failed, out_at_once=True)
         news = f"The script failed with code {code}, first on {named(erring[:1])}."
@@ -41,7 +42,7 @@ def judge(epoch: Epoch, reports: list[Status], least: int, *, paused: bool) -> V
     crashed = [host for host, result in results.items() if result.crashed]
     news = f"A worker died on {named(crashed)}." if crashed else ""
     verdict = verdict._replace(news=news, failed=crashed if len(crashed) < len(reports) else ())
-    if progress or (paused and not crashed):
+    if progress or (set(crashed) <= set(suspects) if crashed else paused):
         return verdict
     if epoch.fruitless < limits.FRUITLESS_RESTARTS:
         return verdict._replace(fruitless=epoch.fruitless + 1)
