@@ -13,6 +13,29 @@ import psutil
 from helpers import TOY, events, wait_until
 
 SWITCHES = {"steps": 300, "slow_until": "hurry"}
+# For tests of the launcher alone. Its workers run until the file "code" says how to exit.
+BARE = """
+import os, sys, time
+import own
+from resilient import hooks
+hooks.observer.reached("init")
+print("started with", os.environ["TF_CONFIG"])
+while not os.path.exists("code"):
+    time.sleep(0.02)
+sys.exit(int(open("code").read() or 0) if '"index": 0' in os.environ["TF_CONFIG"] else 0)
+"""
+
+
+def bare(folder="."):
+    Path(folder).mkdir(exist_ok=True)
+    Path(folder, "own.py").write_text("RATE = 1")
+    Path(folder, "bare.py").write_text(BARE)
+    return f"{folder}/bare.py"
+
+
+def exit_with(code):
+    Path("next").write_text(str(code))
+    Path("next").rename("code")
 
 
 class Launcher(subprocess.Popen):
@@ -57,12 +80,13 @@ class Launcher(subprocess.Popen):
 
 
 class Pool(contextlib.AbstractContextManager):
-    def __init__(self, *flags, script=TOY, **switches):
+    def __init__(self, *flags, script=TOY, url="pool", **switches):
+        flags = f"--pool={url}", *flags
         self.launchers, self.groups = [], 0
         self._flags, self._script, self._switches = flags, script, SWITCHES | switches
 
     def start(self, *flags, script=None, env=None, **switches):
-        command = [sys.executable, "-m", "resilient", "run", "--pool=pool", "--address=127.0.0.1"]
+        command = [sys.executable, "-m", "resilient", "run", "--address=127.0.0.1"]
         arguments = json.dumps(self._switches | switches)
         command += [*self._flags, *flags, script or self._script, arguments]
         self.launchers.append(Launcher(f"host-{len(self.launchers)}", command, env))

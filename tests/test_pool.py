@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import json
 import re
+import resource
 import signal
 import socket
 import stat
@@ -12,9 +13,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 from helpers import TOY, events, wait_until
-from pools import SWITCHES, Pool
+from pools import BARE, SWITCHES, Pool, bare, exit_with
 
 from resilient import hooks, testing
 from resilient.cluster.network import port_of
@@ -25,30 +27,6 @@ from resilient.launch.pool.plan import Plan
 from resilient.protocol.membership.records import Epoch, Host, Word
 from resilient.store.attempt import Attempt
 from resilient.store.run import resolve
-
-# For tests of the launcher alone. Its workers run until the file "code" says how to exit.
-BARE = """
-import os, sys, time
-import own
-from resilient import hooks
-hooks.observer.reached("init")
-print("started with", os.environ["TF_CONFIG"])
-while not os.path.exists("code"):
-    time.sleep(0.02)
-sys.exit(int(open("code").read() or 0) if '"index": 0' in os.environ["TF_CONFIG"] else 0)
-"""
-
-
-def bare(folder="."):
-    Path(folder).mkdir(exist_ok=True)
-    Path(folder, "own.py").write_text("RATE = 1")
-    Path(folder, "bare.py").write_text(BARE)
-    return f"{folder}/bare.py"
-
-
-def exit_with(code):
-    Path("next").write_text(str(code))
-    Path("next").rename("code")
 
 
 def head_first(*launchers):
@@ -113,20 +91,6 @@ def test_a_broken_newcomer_is_kept_out_and_the_run_goes_on(script):
         pool.finish(sound, newcomer)
 
 
-@pytest.mark.extra
-def test_an_unlike_machine_is_reported():
-    with Pool("--max_hosts=2", "--total_workers=2") as pool:
-        first = pool.start()
-        pool.await_training(1)
-        charter = json.loads(Path("pool/pool.json").read_text())
-        Path("pool/pool.json").write_text(json.dumps(charter | {"machine": "9 cores of another"}))
-        second = pool.start()
-        pool.await_training(2)
-        pool.finish(first, second)
-    [reason] = events("inexact")
-    assert reason["reason"] == "other_hardware" and second.address in reason["message"]
-
-
 @pytest.mark.parametrize("code", [7, pytest.param(0, marks=pytest.mark.extra)])
 def test_all_end_with_the_runs_code(code):
     with Pool("--min_hosts=2", "--max_hosts=2", script=bare()) as pool:
@@ -164,7 +128,7 @@ def test_a_host_that_differs_is_refused_with_the_difference():
         # A restart would read the edited file.
         Path("own.py").write_text("RATE = 30")
         first.workers()[0].kill()
-        assert first.wait() == 1 and "the module own: checksum" in first.output
+        assert first.wait() == 1 and re.search(r"have changed.*\n.*own.py", first.output)
 
 
 def test_a_script_that_fails_at_once_leaves_the_pool_unused():
@@ -192,6 +156,13 @@ def test_only_who_has_the_secret_is_heard():
                 stranger.sendall(noise)
                 with contextlib.suppress(ConnectionResetError):
                     assert len(stranger.makefile("rb").read()) == 16  # a challenge, and the end
+        with contextlib.ExitStack() as crowd:
+            files, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(files, 2048), most))
+            address = "127.0.0.1", port_of(host.address)
+            for _ in range(1200):
+                assert crowd.enter_context(socket.create_connection(address, 60)).recv(16)
+            assert psutil.Process(host.pid).num_fds() < 1100
         asyncio.run(say_the_run_is_over("a guess", host.address))
         assert host.poll() is None and host.output.count("started with") == 1
         secret = json.loads(Path("pool/pool.json").read_text())["secret"]

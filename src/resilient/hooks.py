@@ -30,7 +30,6 @@ class Pooled(NamedTuple):
     hosts: int  # in this group
     sizes: Sequence[int]  # every number of workers that a group may have, in rising order
     most_on_a_host: int  # the workers that one host may come to run
-    unlike: str = ""  # how this machine differs from the first, where that changes the result
 
 
 class Order(NamedTuple):

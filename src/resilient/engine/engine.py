@@ -98,13 +98,6 @@ class Engine:
             for record in [do.Record("start", {"workers": self.size} | hosts), *(early or ())]:
                 self._carry_out(record)
 
-        if pooled and pooled.unlike:
-            inexact.report(
-                inexact.Reason.OTHER_HARDWARE,
-                f"THIS RUN IS NOT EXACT: {pooled.unlike}, so it will match an undisturbed one "
-                "within rounding at best. For the same bits, use machines of one type.",
-            )
-
         def near() -> float:
             with self._lock:
                 return max(limits.NEAR, 3 * self._worker.countdown.save_seconds(time.monotonic()))

@@ -118,7 +118,8 @@ def _die_with(parent: int) -> None:
 
 def main() -> None:
     """Serves the launcher whose socket is the first argument."""
-    launcher = socket.socket(fileno=int(sys.argv[1]))
+    with socket.socket(fileno=int(sys.argv[1])) as inherited:
+        launcher = inherited.dup()  # `select` takes only low numbers, and a pool's head uses many.
     with launcher.makefile("rb", buffering=0) as lines:
         preloaded = imports.preload(json.loads(lines.readline()))
     gc.freeze()  # A collection in a worker would copy every page that these modules lie on.

@@ -30,7 +30,6 @@ class Charter(msgspec.Struct):
 
     secret: str
     job: dict[str, str]  # what must be the same on all hosts
-    machine: str
 
 
 class Pool:

@@ -21,19 +21,24 @@ from resilient.store.pool import Pool
 class Delegate:
     def __init__(self, member: Member, pool: Pool, secret: str, listener: socket.socket) -> None:
         # The effects that are the launcher's to carry out, and any error that ends it.
-        self.orders: queue.SimpleQueue[the.Effect | Exception] = queue.SimpleQueue()
+        self.orders: queue.SimpleQueue[the.Effect | BaseException] = queue.SimpleQueue()
         self._member, self._pool = member, pool
         self._loop = asyncio.new_event_loop()
         self._links = Links(secret, self._handle)
         self._exit: the.Exit | None = None
-        threads.start(lambda: self._loop.run_until_complete(self._serve(listener)), "pool")
+        serving = threads.start(
+            lambda: self._loop.run_until_complete(self._serve(listener)), "pool"
+        )
+        serving.add_done_callback(
+            lambda _: self.orders.put(serving.exception() or serving.result())
+        )
 
     def post(self, event: the.Event) -> None:
         """Safe from any thread."""
         with contextlib.suppress(RuntimeError):  # The loop has ended.
             self._loop.call_soon_threadsafe(self._handle, event)
 
-    async def _serve(self, listener: socket.socket) -> None:
+    async def _serve(self, listener: socket.socket) -> the.Exit:
         server = await self._links.serve(listener)
         while not self._exit:
             self._handle(the.Tick())
@@ -43,7 +48,7 @@ class Delegate:
         for task in (tasks := asyncio.all_tasks() - {asyncio.current_task()}):
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-        self.orders.put(self._exit)
+        return self._exit
 
     def _handle(self, event: the.Event) -> None:
         try:

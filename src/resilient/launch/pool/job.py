@@ -4,7 +4,6 @@ import dataclasses
 import importlib.metadata
 import os
 import platform
-import re
 import shlex
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -15,7 +14,6 @@ from resilient.errors import ConfigError
 from resilient.launch.pool.plan import Plan
 from resilient.launch.script import MODULE_FLAG
 from resilient.log import listing
-from resilient.store import threads
 from resilient.store.manifest import checksum
 
 SCRIPT = "__main__"
@@ -45,6 +43,15 @@ def of_files(files: Mapping[str, str]) -> dict[str, str]:
     }
 
 
+def edited(files: Mapping[str, str], job: Mapping[str, str]) -> list[str]:
+    """The paths that no longer hold what `job` says. One that is gone was a temporary file."""
+    return [
+        path
+        for name, path in files.items()
+        if os.path.exists(path) and not of_files({name: path}).items() <= job.items()
+    ]
+
+
 def _digest(paths: Iterable[Path]) -> str:
     contents = (path.read_bytes() if path.is_file() else b"" for path in paths)
     return f"checksum {checksum(b''.join(contents))}"
@@ -63,11 +70,3 @@ def check(mine: Mapping[str, str], pools: Mapping[str, str], pool: str) -> None:
             "Give all hosts the same. To change the job, stop all of them and use a new --pool. "
             "The run goes on from its checkpoints."
         )
-
-
-def machine() -> str:
-    """What decides how a CPU rounds: its instructions, and among how many threads work is split."""
-    text = Path("/proc/cpuinfo").read_text() if os.path.exists("/proc/cpuinfo") else ""
-    found = re.search(r"^(?:model name|CPU part)\s*: (.+)", text, re.M)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else threads.cores()
-    return f"{cores} cores of {found[1] if found else platform.machine()}"

@@ -17,6 +17,7 @@ from resilient.launch.pool.rehearsal import Rehearsal
 from resilient.launch.process import Message
 from resilient.launch.supervisor import INTERRUPTED_CODE
 from resilient.launch.worker import Request
+from resilient.log import listing
 from resilient.protocol.membership import records as the
 from resilient.protocol.membership.member import Member
 from resilient.store.manifest import checksum
@@ -72,11 +73,9 @@ class PoolLauncher(Launcher):
             return code
         self._files = rehearsal.files
         self._job |= job.of_files(self._files)
-        charter = charter or pool.found(Charter(secrets.token_hex(32), self._job, job.machine()))
+        charter = charter or pool.found(Charter(secrets.token_hex(32), self._job))
         job.check(self._job, charter.job, where)
-        self._pooled = self._pooled._replace(
-            pool=checksum(charter.secret.encode()), unlike=self._unlike(charter.machine)
-        )
+        self._pooled = self._pooled._replace(pool=checksum(charter.secret.encode()))
         member = Member(self._me, self._plan.min_hosts, self._plan.most_hosts)
         self._delegate = Delegate(member, pool, charter.secret, self._listener)
         self.parent().obstacle()  # waits for the imports
@@ -84,11 +83,6 @@ class PoolLauncher(Launcher):
         self.poll()
         self._delegate.post(the.Ready())
         return self._serve()
-
-    def _unlike(self, first: str) -> str:
-        if not self._plan.total_workers or (mine := job.machine()) == first:
-            return ""
-        return f"host {self._me.address} has {mine}, but the pool's first had {first}"
 
     def _serve(self) -> int:
         while not isinstance(self._next, the.Exit):
@@ -116,10 +110,13 @@ class PoolLauncher(Launcher):
 
     def _train(self, start: the.Start) -> the.Result:
         epoch, plan = start.epoch, self._plan
-        try:  # Each restart reads the files anew.
-            job.check(job.of_files(self._files), self._job, str(self._pool.objects))
-        except ConfigError as error:
-            self._refusal, self.stopping = error, True
+        if edited := job.edited(self._files, self._job):
+            self.stopping = True
+            self._refusal = ConfigError(
+                "These have changed since this host joined the pool, so its workers would now run "
+                f"other code than the rest:{listing(edited)}\nPut them back and start this host "
+                "again. To change the job, stop all hosts and use a new --pool."
+            )
         if self.stopping:
             return the.Result()
         counts = plan.deal(len(epoch.hosts))
@@ -172,10 +169,10 @@ class PoolLauncher(Launcher):
             self._leaving = True
             self._delegate.post(the.Leaving())
 
-    def _obey(self, order: the.Effect | Exception) -> None:
+    def _obey(self, order: the.Effect | BaseException) -> None:
         running = [worker for worker in self.workers if worker.code is None]
         match order:
-            case Exception():
+            case BaseException():
                 raise order
             case the.Say():
                 self.say(order.text)

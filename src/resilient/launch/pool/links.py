@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import hmac
 import itertools
+import resource
 import secrets
 import socket
 import sys
@@ -21,6 +22,7 @@ from resilient.protocol.membership.records import Event, Gone, Message
 
 _CHALLENGE_BYTES, _SIGNATURE_BYTES, _LENGTH_BYTES = 16, 32, 4
 _LONGEST = 16 << 20
+_FILES = 8192
 _MOST_WAITING = 16  # Later messages replace earlier ones, so a full queue drops its oldest.
 _SILENT = asyncio.TimeoutError, TimeoutError  # two classes, before Python 3.11
 
@@ -31,9 +33,16 @@ class Links:
     def __init__(self, secret: str, post: Callable[[Event], None]) -> None:
         self._secret, self._post = secret.encode(), post
         self._outgoing: dict[str, tuple[asyncio.Queue[bytes], asyncio.Task[None]]] = {}
+        self._unproven: dict[asyncio.StreamWriter, None] = {}  # the oldest first
+        self._most_unproven = 0
 
     async def serve(self, listener: socket.socket) -> asyncio.AbstractServer:
-        return await asyncio.start_server(self._receive, sock=listener, backlog=4096)
+        # A head has two connections for each host, and strangers must not use up the rest.
+        files, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        files = max(files, _FILES if most == resource.RLIM_INFINITY else min(_FILES, most))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (files, most))
+        self._most_unproven = min(files, _FILES) // 8
+        return await asyncio.start_server(self._receive, sock=listener, backlog=self._most_unproven)
 
     def send(self, address: str, message: Message) -> None:
         if address not in self._outgoing:
@@ -60,6 +69,10 @@ class Links:
             return await asyncio.wait_for(reader.readexactly(count), 2 * limits.SILENCE)
 
         writer.write(challenge := secrets.token_bytes(_CHALLENGE_BYTES))
+        self._unproven[writer] = None
+        if len(self._unproven) > self._most_unproven:
+            del self._unproven[oldest := next(iter(self._unproven))]
+            oldest.transport.abort()
         troubles = OSError, EOFError, msgspec.DecodeError, asyncio.CancelledError, *_SILENT
         with contextlib.closing(writer), contextlib.suppress(*troubles):
             for number in itertools.count():
@@ -67,12 +80,14 @@ class Links:
                 length = int.from_bytes(await read(_LENGTH_BYTES), "big")
                 # The first message is empty, so a stranger can't make us hold any of its bytes.
                 if length > (_LONGEST if number else 0):
-                    return
+                    break
                 content = await read(length)
                 if not hmac.compare_digest(signature, self._sign(challenge, number, content)):
-                    return
+                    break
+                self._unproven.pop(writer, None)
                 if number:
                     self._post(msgspec.msgpack.decode(content, type=Message))
+        self._unproven.pop(writer, None)
 
     async def _deliver(self, address: str, queue: "asyncio.Queue[bytes]") -> None:
         """Ends at any trouble, and the next message dials again. Silence is for `Member` to see."""
