@@ -19,6 +19,8 @@ import os, sys, time
 import own
 from resilient import hooks
 hooks.observer.reached("init")
+if os.environ.get("CRASH") and '"index": 3' in os.environ["TF_CONFIG"]:
+    os.kill(os.getpid(), 9)
 print("started with", os.environ["TF_CONFIG"])
 while not os.path.exists("code"):
     time.sleep(0.02)

@@ -91,6 +91,21 @@ def test_a_broken_newcomer_is_kept_out_and_the_run_goes_on(script):
         pool.finish(sound, newcomer)
 
 
+@pytest.mark.long
+def test_a_host_whose_worker_keeps_dying_is_kept_out_and_named():
+    with Pool("--min_hosts=2", "--max_hosts=2", "--workers=2", script=bare()) as pool:
+        head = pool.start()
+        head.await_words("Waiting for 1 more")
+        failing = pool.start(env={"CRASH": "yes"})
+        head.await_words(f"of --min_hosts. Kept out: host {failing.address}.")
+        assert head.output.count(f"A worker died on host {failing.address}.") == 3
+        assert head.output.count("keeps failing") == 1
+        sound = pool.start()
+        sound.await_words("started with")
+        exit_with(0)
+        assert [host.wait() for host in pool.launchers] == [0] * 3
+
+
 @pytest.mark.parametrize("code", [7, pytest.param(0, marks=pytest.mark.extra)])
 def test_all_end_with_the_runs_code(code):
     with Pool("--min_hosts=2", "--max_hosts=2", script=bare()) as pool:

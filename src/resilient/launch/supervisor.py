@@ -165,7 +165,7 @@ class Supervisor:
                     if worker.frozen:
                         worker.send_signal(signal.SIGKILL)
                     elif time.monotonic() - self._since > tally.patience(rank):
-                        tally.dismissed.add(rank)
+                        tally.dismissed |= {rank} - tally.codes.keys()
                         worker.send_signal(signal.SIGKILL)
 
     def _end_frozen(self, thawed: dict[WorkerProcess, float]) -> None:
