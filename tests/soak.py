@@ -16,6 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import soak_pool
 from absl import app, flags
 from storage import servers
 
@@ -27,6 +28,7 @@ from resilient.testing._run import Harness
 FAULTS = flags.DEFINE_integer("faults", 300, "Go on until this many faults have fired.")
 SEED = flags.DEFINE_integer("seed", 0, "The first run's seed.")
 BUCKET = flags.DEFINE_bool("bucket", False, "Keep the run directories on MinIO.")
+POOL = flags.DEFINE_bool("pool", False, "Strike the hosts of a pool on MinIO, and not workers.")
 SCRIPTS = Path(__file__).resolve().parent / "scripts"
 KILL = signal.SIGKILL
 SAVE_PHASES = ["save", "write", "written", "commit", "committed", "prune"]
@@ -191,24 +193,26 @@ def main(_):
         sys.exit("The soak cuts the network, so it needs a namespace of its own: use make soak.")
     os.environ["RESILIENT_CLOUD"] = "none"
     loopback("up")
+    one_run, kinds = (soak_pool.soak, soak_pool.KINDS) if POOL.value else (soak, KINDS)
     lost, seed, start = collections.defaultdict(list), SEED.value, time.monotonic()
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
-        if BUCKET.value:
+        if BUCKET.value and not POOL.value:
             os.environ.update(servers.s3_environment(stack.enter_context(servers.minio())))
         while (count := sum(map(len, lost.values()))) < FAULTS.value:
             try:
                 print(
-                    f"{count} faults so far; seed {seed}: {soak(seed, Path(scratch), lost)}",
+                    f"{count} faults so far; seed {seed}: {one_run(seed, Path(scratch), lost)}",
                     flush=True,
                 )
             except Exception as error:
                 again = f"--seed={seed} --faults=1" + " --bucket" * BUCKET.value
+                again += " --pool" * POOL.value
                 sys.exit(f'{error}\nFAILED. To repeat: make soak SOAK="{again}"')
             seed += 1
-    print(f"\n{'fault':32}{'fired':>6}{'mean steps lost':>17}{'most':>6}")
-    for kind in filter(lost.get, KINDS):
+    print(f"\n{'fault':36}{'fired':>6}{'mean steps lost':>17}{'most':>6}")
+    for kind in filter(lost.get, kinds):
         steps = lost[kind]
-        print(f"{kind:32}{len(steps):6}{sum(steps) / len(steps):17.1f}{max(steps):6}")
+        print(f"{kind:36}{len(steps):6}{sum(steps) / len(steps):17.1f}{max(steps):6}")
     print(
         f"{count} faults in {seed - SEED.value} runs, {time.monotonic() - start:.0f} s: all exact"
     )
