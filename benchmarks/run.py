@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import grace
+import pool
 import recovery
 import simulation
 import tables
@@ -19,8 +20,8 @@ from absl import app, flags
 from resilient import testing
 
 HERE = Path(__file__).resolve().parent
-sys.path.append(str(HERE.parent / "tests/storage"))
-import servers  # noqa: E402
+sys.path.append(str(HERE.parent / "tests"))
+from storage import machines, servers  # noqa: E402
 
 LARGE, MANY = (32, 512), (1000, 64)  # arrays, MiB
 MEMORY = {"512 MiB in 32 arrays": LARGE, "512 MiB in 1,000 arrays": (1000, 512)}
@@ -101,6 +102,7 @@ def groups(rounds):
             for ms, n in [(25, 12), (2, 4)]  # A difference of 2% takes many samples to see.
         },
         "recovery": lambda: recovery.measure(rounds),
+        "pool": lambda: pool.measure(machines.network, few, SCRATCH.value),
         "grace": lambda: grace.measure(rounds, SCRATCH.value),
         "tenfold": lambda: states("growth", tenfold, few),
         "resumes": lambda: {
@@ -130,6 +132,8 @@ def main(_):
     if results.keys() == every.keys():
         print(tables.markdown(results))
         tables.chart(results, path.with_suffix(".png"))
+    elif "pool" in ONLY.value:
+        print(tables.pool(results["pool"]))
 
 
 if __name__ == "__main__":

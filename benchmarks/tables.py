@@ -72,6 +72,35 @@ def bucket(results):
     yield "Extra peak memory, 512 MiB in 32 arrays", figure(results["memory"], " x state")
 
 
+def pool(results):
+    warm = np.median(results["warm restart"])
+
+    def pause(name):
+        return f"{figure(results[name], ' s')}, {np.median(results[name]) / warm:.2f} x warm"
+
+    pauses = [
+        ["Warm restart on one host", figure(results["warm restart"], " s"), ""],
+        ["A follower is killed", pause("follower killed"), "2 x warm"],
+        ["The leader's host is killed", pause("leader killed"), "2 x warm"],
+        ["A follower vanishes", pause("follower vanished"), "12 s"],
+        ["The leader's host vanishes", pause("leader vanished"), "12 s"],
+        ["A host joins", pause("join"), "1.5 x warm"],
+    ]
+    shares = [
+        [title, *(figure(results[f"{side} {name}"], "%", 100, 0) for side in ("pool", "fixed"))]
+        for title, name in [
+            ("Share of wall time in kept steps", "kept"),
+            ("Steps gained, as a share of an undisturbed run's", "gained"),
+        ]
+    ]
+    return "\n".join(
+        [
+            table(["Event", "Time to the next step", "Target"], pauses),
+            table(["A host is lost every 60 s", "Pool", "Fixed group"], shares),
+        ]
+    )
+
+
 def markdown(results):
     requests = [[state, *map(str, n)] for state, n in results["bucket"]["requests"].items()]
     ways = [[name, *(figure(w, " s") for w in s.values())] for name, s in results["ways"].items()]
@@ -93,6 +122,7 @@ def markdown(results):
     return "\n".join(
         [
             table(["Measure", "TensorFlow", "resilient"], comparison(results)),
+            pool(results["pool"]),
             table(["On MinIO", "resilient"], bucket(results["bucket"])),
             table(["State", "Requests to start and save", "To start and restore"], requests),
             table(["State", "Orbax's `save`", "TensorStore's OCDBT driver", "Our index"], ways),

@@ -1,6 +1,9 @@
-"""The MNIST example's training, under our loop or TensorFlow's handler: mnist.py SIDE DIRECTORY
+"""The MNIST example's training, under our loop or TensorFlow's handler.
 
-Each worker writes "pid step time" after every step to DIRECTORY/steps-RANK.
+    mnist.py SIDE DIRECTORY [URL]
+
+Each worker writes "pid step time" after every step to DIRECTORY/steps-RANK. Our checkpoints go
+to the URL, if there is one.
 """
 
 import atexit
@@ -56,7 +59,8 @@ if not theirs:
     if side == "cold":  # It exits as abruptly as TensorFlow's side.
         atexit.register(os._exit, 143)
     data = resilient.data.indexed((images, labels), BATCH)
-    with resilient.Loop(directory / "run", {"m": model, "o": optimizer, "data": data}) as loop:
+    location = sys.argv[3] if sys.argv[3:] else directory / "run"
+    with resilient.Loop(location, {"m": model, "o": optimizer, "data": data}) as loop:
         for step in loop.steps(10**9):
             train_step(next(data))
             print(os.getpid(), step, time.time(), file=record)
