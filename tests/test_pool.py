@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import dataclasses
+import datetime
 import itertools
 import json
 import re
@@ -11,11 +13,13 @@ import socket
 import stat
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
-from helpers import TOY, events, wait_until
+from helpers import TOY, assert_refused, events, wait_until
 from pools import BARE, SWITCHES, Pool, bare, exit_with
 
 from resilient import hooks, testing
@@ -24,9 +28,12 @@ from resilient.errors import ConfigError
 from resilient.launch.pool import ports
 from resilient.launch.pool.links import Links
 from resilient.launch.pool.plan import Plan
+from resilient.notices import sources
 from resilient.protocol.membership.records import Epoch, Host, Word
+from resilient.protocol.messages import Recurs
 from resilient.store.attempt import Attempt
 from resilient.store.run import resolve
+from resilient.testing._run import Harness
 
 
 def head_first(*launchers):
@@ -106,6 +113,88 @@ def test_a_host_whose_worker_keeps_dying_is_kept_out_and_named():
         assert [host.wait() for host in pool.launchers] == [0] * 3
 
 
+def test_launchers_on_one_machine_get_blocks_of_their_own(monkeypatch):
+    monkeypatch.setenv("RESILIENT_PORT", "26000")
+    taken = [ports.listen(host, 1) for host in ("127.0.0.11", "127.0.0.12", "localhost")]
+    for _, sockets in taken:
+        for each in sockets:
+            each.close()
+    assert len({port_of(address) for address, _ in taken}) == 3
+
+
+@pytest.mark.long
+def test_a_port_that_another_program_takes_does_not_end_the_run():
+    with Pool("--max_hosts=1", script=bare()) as pool:
+        host = pool.start()
+        host.await_words("started with")
+        [following] = ports.of_workers(host.address, 1, 1, turn=2)
+        with socket.create_server(("127.0.0.1", port_of(following))):
+            host.workers()[0].kill()
+            host.await_words("Another program has taken port")
+            exit_with(0)
+            assert host.wait() == 0
+
+
+def test_a_time_limit_counts_from_the_launch_and_is_each_hosts_own(monkeypatch):
+    pooled = Plan(1, 2).pooled("pool", 1, 2)._replace(launched=time.monotonic() - 3600)
+    monkeypatch.setattr(hooks.observer, "pooled", pooled)
+    slurm = {"SLURM_JOB_ID": "7", "PATH": ".", "RESILIENT_CLOUD": "none"}
+    Path("squeue").touch(0o700)
+    found = sources.to_poll([datetime.timedelta(hours=1)], slurm)
+    assert [(each.recurs, each.leader_only) for each in found] == [(Recurs.ON_HOST, False)] * 2
+    assert found[1].ask() <= 0
+
+
+@pytest.mark.extra
+def test_a_host_leaves_alone_at_the_end_of_its_slurm_job():
+    with Pool("--max_hosts=2", "--total_workers=2") as pool:
+        staying = pool.start()
+        pool.await_training(1)
+        ending = pool.start(env={"SLURM_JOB_END_TIME": "1"})
+        assert ending.wait() == 143 and "Slurm's time limit on worker 1" in staying.output
+        pool.finish(staying)
+
+
+class Hosts(Harness):
+    """A group of the pool `name`, in which each worker has a folder of its own for imports."""
+
+    def request(self, rank, plain):
+        request = super().request(rank, plain)
+        pooled = Plan(1, 2, total_workers=2).pooled(self.name, 1, 2)
+        env = request.env | {"HOST": self.folders[rank]}
+        return dataclasses.replace(request, pooled=pooled, env=env)
+
+
+@pytest.mark.long
+def test_code_and_data_that_come_after_init_are_compared_too(script):
+    path = script("""
+        resilient.init()
+        sys.path.insert(0, os.path.abspath(os.environ["HOST"]))
+        import own
+        data = resilient.data.indexed(np.load(os.environ["HOST"] + "/data.npy"), 4)
+        with resilient.Loop("run", {"data": data}) as loop:
+            for _ in loop.steps(loop.step + 1):
+                next(data)
+    """)
+    for folder, rate, last in [("old", 1, 9), ("new", 2, 9), ("stale", 1, 0)]:
+        Path(folder).mkdir()
+        Path(folder, "own.py").write_text(f"RATE = {rate}")
+        np.save(f"{folder}/data.npy", [*range(999), last])
+
+    def run(name, *folders):
+        hosts = Hosts([str(path)], 2)
+        hosts.name, hosts.folders = name, folders
+        hosts.plan((), None, cold=False, timeout=120, on_step=None)
+        return hosts.finish(restart=False)
+
+    assert_refused(run("first", "old", "new"), "not the same on all hosts", "  own")
+    assert run("first", "old", "old").exit_code == 0
+    assert_refused(run("first", "new", "new"), "not the same on all hosts", "  own")
+    assert run("second", "new", "new").exit_code == 0 and events("inexact") == []
+    assert run("third", "old", "stale").exit_code == 0
+    assert [event["reason"] for event in events("inexact")] == ["other_input"]
+
+
 @pytest.mark.parametrize("code", [7, pytest.param(0, marks=pytest.mark.extra)])
 def test_all_end_with_the_runs_code(code):
     with Pool("--min_hosts=2", "--max_hosts=2", script=bare()) as pool:
@@ -124,20 +213,20 @@ def test_a_host_that_differs_is_refused_with_the_difference():
         first = pool.start()
         first.await_words("started with")
 
-        def assert_refused(difference, *flags, **changes):
+        def assert_differs(difference, *flags, **changes):
             host = pool.start(*flags, **changes)
             assert host.wait() == 1 and re.search(difference, host.output), host.output
 
-        assert_refused(r"the arguments: .*301.* here, but .*300.* in the pool", steps=301)
-        assert_refused("--workers: 2 here, but 1 in the pool", "--workers=2")
+        assert_differs(r"the arguments: .*301.* here, but .*300.* in the pool", steps=301)
+        assert_differs("--workers: 2 here, but 1 in the pool", "--workers=2")
         other = bare("other")
         Path("other/own.py").write_text("RATE = 2")
-        assert_refused(r"the module own: checksum \w+ here, but", script=other)
+        assert_differs(r"the module own: checksum \w+ here, but", script=other)
         Path(other).write_text(BARE + "\n")
-        assert_refused(r"the script: checksum \w+ here, but", script=other)
+        assert_differs(r"the script: checksum \w+ here, but", script=other)
         Path("keras-3.0.dist-info").mkdir()
         Path("keras-3.0.dist-info/METADATA").write_text("Name: keras\nVersion: 3.0")
-        assert_refused(r"keras: 3.0 here, but 3.\d+")  # `python -m` looks in this folder first.
+        assert_differs(r"keras: 3.0 here, but 3.\d+")  # `python -m` looks in this folder first.
         assert first.output.count("started with") == 1
 
         # A restart would read the edited file.

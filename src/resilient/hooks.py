@@ -30,6 +30,7 @@ class Pooled(NamedTuple):
     hosts: int  # in this group
     sizes: Sequence[int]  # every number of workers that a group may have, in rising order
     most_on_a_host: int  # the workers that one host may come to run
+    launched: float = 0.0  # when this host's launcher began, by `time.monotonic`, if that is known
 
 
 class Order(NamedTuple):
@@ -64,6 +65,10 @@ class Observer:
     def hurried(self) -> bool:
         """Whether a person is waiting for the run to stop, so that no grace period applies."""
         return False
+
+    def own_files(self) -> dict[str, str]:
+        """By module, the files of the script and of what it has imported that is no library."""
+        return {}
 
     def orders(self) -> list[Order]:
         """Those that have come since the last call."""

@@ -12,8 +12,10 @@ from resilient.errors import CheckpointError, ConfigError
 from resilient.keras.distribute import internals
 from resilient.runtime import pool, strategy
 from resilient.runtime.feed import Input
+from resilient.store.manifest import checksum
 
 _PLANNED_RECORDS = 1 << 14  # Shuffling many batches at once spreads NumPy's overhead.
+_SAMPLED_RECORDS = 64
 
 
 def indexed(
@@ -101,6 +103,19 @@ class Indexed(Input):
                 records = shuffled(places, self._size, self._seed)
             self._plan = records.reshape(-1, self._batch_size)
         return np.asarray(self._plan[position - self._planned.start])
+
+    def _sample(self) -> str:
+        """Of arrays only, since reading any other source may be slow, or draw random numbers."""
+        records, marks = np.linspace(0, self._size - 1, _SAMPLED_RECORDS, dtype=int), []
+
+        def mark(column: Any) -> None:
+            if isinstance(column, np.ndarray):
+                rows = column[records]
+                content = repr(rows.tolist()).encode() if rows.dtype.hasobject else rows.tobytes()
+                marks.append(checksum(content))
+
+        _map(mark, self._source)
+        return "".join(sorted(marks))
 
     def _order(self) -> dict[str, int | None]:
         return {"records": self._size, "global_batch_size": self._batch_size, "seed": self._seed}

@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any
 
 from resilient import hooks, versions
-from resilient.engine import machines, restoring
+from resilient.engine import machines, restoring, sameness
 from resilient.engine.engine import Engine
 from resilient.engine.labelling import Labelling, Metrics
 from resilient.engine.options import Options
@@ -83,6 +83,7 @@ class RunCheckpointer:
         self._history = History()
         self._must_trim = False
         self._machines: list[str] = []
+        self._code: sameness.Code = {}
 
     def open(self, script: FrameType | None = None) -> None:
         """Takes the run directory and restores the newest checkpoint. See `FirstStep`."""
@@ -104,6 +105,8 @@ class RunCheckpointer:
             engine.begin_attempt(journal.Journal(self._directory, attempt.number, engine.rank))
             self.restore()
             self._compare_workers(self._state, self._hyperparameters)
+            self._code = sameness.compare_code(engine, self._code)
+            sameness.compare_records(engine, self._state.find().objects)
             self._machines = machines.compare(engine, self._machines)
             self.first_step = FirstStep(script)
 
@@ -164,6 +167,7 @@ class RunCheckpointer:
         replicas = snapshot.notes.get("replicas", self._state.replicas)
         self.resizable.resume(manifest)
         self._machines = snapshot.notes.get("machines", [])
+        self._code = snapshot.notes.get("code", {})
         if manifest.workers != engine.size:
             report_resize(manifest, engine.size)
         elif replicas != self._state.replicas:
@@ -306,6 +310,7 @@ class RunCheckpointer:
             "hyperparameters": self._hyperparameters.notes,
             "caveats": self.resizable.caveats,
             "machines": self._machines,
+            "code": self._code,
             **self.labelling.label.as_note(),
         }
         start = {_EPOCH_START + name: array for name, array in self.epoch_start.items()}

@@ -75,19 +75,22 @@ def run(argv: list[str], *, quick_exit: bool) -> None:
 
 
 def own_files() -> dict[str, str]:
-    """By module, the files of the script and of what it has imported from outside any library."""
+    """By module, the files of the script and of what it has imported that is no library.
+
+    The package of a module that is run with `-m` is no library, wherever it is installed.
+    """
     libraries = *site.getsitepackages(), site.getusersitepackages(), os.path.dirname(os.__file__)
     folders = tuple(os.path.join(folder, "") for folder in (*libraries, *resilient.__path__))
-    files = {
-        name: getattr(module, "__dict__", {}).get("__file__")
-        for name, module in [*sys.modules.items()]
-    }
-    return {
-        name: path
-        for name, path in files.items()
-        if isinstance(path, str) and path.endswith(".py") and os.path.isabs(path)
-        if not path.startswith(folders) and name != "__mp_main__"
-    } | {"__main__": str(files["__main__"])}
+    own = "__main__", (sys.modules["__main__"].__package__ or "__main__").partition(".")[0]
+    found = {}
+    for name, module in [*sys.modules.items()]:
+        path = getattr(module, "__dict__", {}).get("__file__")
+        if not isinstance(path, str) or not os.path.isabs(path):
+            continue
+        generated = name.startswith("__") or not path.endswith(".py")  # by AutoGraph, or a compiler
+        if name.partition(".")[0] in own or not (generated or path.startswith(folders)):
+            found[name] = path
+    return found
 
 
 def _load_file(argv: list[str], main: types.ModuleType) -> types.CodeType:

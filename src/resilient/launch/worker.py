@@ -86,7 +86,7 @@ class _Reporter(hooks.Observer):
             self.watch.end()
             self.watch = None
         if self._request.rehearse:
-            self._send({"event": "rehearsed", "files": script.own_files()})
+            self._send({"event": "rehearsed", "files": self.own_files()})
             os._exit(0)
 
     def recorded(self, event: dict[str, Any]) -> None:
@@ -105,6 +105,9 @@ class _Reporter(hooks.Observer):
         poll = select.poll()
         poll.register(self._hurry, select.POLLIN)
         return bool(poll.poll(0))
+
+    def own_files(self) -> dict[str, str]:
+        return script.own_files()
 
     def orders(self) -> list[hooks.Order]:
         try:

@@ -1,13 +1,16 @@
 """Which sources are active: those of this environment, and those that the user chose."""
 
+import dataclasses
 import os
 import signal
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from inspect import iscoroutinefunction
 
+from resilient import hooks
 from resilient.notices import cloud, file, platforms, signals, slurm, time_limit
 from resilient.notices.polling import Source
+from resilient.protocol.messages import Recurs
 
 Choice = signal.Signals | str | os.PathLike[str] | timedelta | Callable[[], float | bool | None]
 
@@ -41,7 +44,15 @@ def to_poll(choices: Iterable[Choice], environ: Mapping[str, str]) -> list[Sourc
         elif not isinstance(choice, signal.Signals):
             name = getattr(choice, "__name__", type(choice).__name__)
             found.append(Source(name, choice, only_when_near=False))
-    return found
+    return [*map(_of_this_host, found)] if hooks.observer.pooled else found
+
+
+def _of_this_host(source: Source) -> Source:
+    """Each host of a pool may be a job of its own, with its own time limit."""
+    if source.recurs is not Recurs.EVERYWHERE:
+        return source
+    once = source.once_a_host or source.leader_only
+    return dataclasses.replace(source, recurs=Recurs.ON_HOST, leader_only=False, once_a_host=once)
 
 
 def describe_defaults(environ: Mapping[str, str]) -> list[str]:

@@ -44,6 +44,10 @@ class Input(tf.distribute.DistributedDataset):
     def _draw(self) -> Any:
         raise NotImplementedError
 
+    def _sample(self) -> str:
+        """A checksum of some records, if all workers must have the same."""
+        return ""
+
     def _batches_per_epoch(self) -> int | None:
         """For an iterator that doesn't end its epochs by itself."""
         return None

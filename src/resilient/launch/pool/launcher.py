@@ -4,7 +4,9 @@ import dataclasses
 import queue
 import secrets
 import signal
+import time
 
+from resilient.cluster import network
 from resilient.errors import RESTART_CODE, ConfigError, RefusedError
 from resilient.hooks import Order
 from resilient.launch.launcher import Launcher, Screen
@@ -18,6 +20,7 @@ from resilient.launch.process import Message
 from resilient.launch.supervisor import INTERRUPTED_CODE
 from resilient.launch.worker import Request
 from resilient.log import listing
+from resilient.notices import process
 from resilient.protocol.membership import records as the
 from resilient.protocol.membership.member import Member
 from resilient.store.manifest import checksum
@@ -39,11 +42,11 @@ class PoolLauncher(Launcher):
         super().__init__(argv, 1, screen, cold=cold)
         self._plan, self._token = plan, secrets.token_hex(8)
         self._pool = Pool(Objects.at(locate(pool, "the pool")), self._token)
-        address, self._listener = ports.listen(host or ports.own_host(), plan.most_on_a_host)
+        address, self._sockets = ports.listen(host or ports.own_host(), plan.most_on_a_host)
         self._me = the.Host(address, self._token)
         self._job = job.describe(argv, plan)
         self._files: dict[str, str] = {}  # the script and its own modules
-        self._pooled = plan.pooled("", 0, 1)
+        self._pooled = plan.pooled("", 0, 1)._replace(launched=time.monotonic() - process.age())
         self._firsts: list[int] = []  # the rank of each host's first worker
         self._next: the.Start | the.Exit | None = None
         self._leaving = False
@@ -59,7 +62,8 @@ class PoolLauncher(Launcher):
                 "share, in which every host may list, read, write and delete."
             ) from None
         finally:
-            self._listener.close()
+            for each in self._sockets:
+                each.close()
 
     def _prepare_and_serve(self) -> int:
         pool, where = self._pool, str(self._pool.objects)
@@ -77,7 +81,7 @@ class PoolLauncher(Launcher):
         job.check(self._job, charter.job, where)
         self._pooled = self._pooled._replace(pool=checksum(charter.secret.encode()))
         member = Member(self._me, self._plan.min_hosts, self._plan.most_hosts)
-        self._delegate = Delegate(member, pool, charter.secret, self._listener)
+        self._delegate = Delegate(member, pool, charter.secret, self._sockets[0])
         self.parent().obstacle()  # waits for the imports
         self.idle()
         self.poll()
@@ -127,6 +131,10 @@ class PoolLauncher(Launcher):
         ]
         self._firsts = [sum(counts[:place]) for place in range(len(counts))]
         first, self.size = self._firsts[start.place], counts[start.place]
+        for port in map(network.port_of, addresses[first : first + self.size]):
+            if not ports.is_free(port):  # It is no bug of the script's, and must not end the run.
+                self.say(f"Another program has taken port {port}. The next group will use others.")
+                return the.Result(crashed=True)
         self.placement = Dealt(addresses, range(first, first + self.size))
         self._pooled = self._pooled._replace(epoch=epoch.number, hosts=len(counts))
         here = (

@@ -47,8 +47,15 @@ def of_workers(address: str, count: int, most: int, turn: int) -> list[str]:
     return [f"{host}:{first + index}" for index in range(count)]
 
 
-def listen(host: str, workers: int) -> tuple[str, socket.socket]:
-    """Takes the first free block. Gives the launcher's address, and its socket."""
+def is_free(port: int) -> bool:
+    with contextlib.suppress(OSError), network.listen("", port):
+        return True
+    return False
+
+
+def listen(host: str, workers: int) -> tuple[str, list[socket.socket]]:
+    """Takes the first free block. Gives the launcher's address, and the sockets that hold the
+    block, of which the first is at that address."""
     name = f"[{host}]" if host.count(":") > 1 and not host.startswith("[") else host
     if split(name, "--address")[1] is not None:
         raise ConfigError(f"--address takes no port, but is {host!r}. Set RESILIENT_PORT for that.")
@@ -62,11 +69,12 @@ def listen(host: str, workers: int) -> tuple[str, socket.socket]:
     first = number({"RESILIENT_PORT": given}, "RESILIENT_PORT") if given else _FIRST_PORT
     for port in range(first, _LAST_PORT + 2 - size, size)[: _MOST_BLOCKS * bool(first)]:
         with contextlib.suppress(OSError), contextlib.ExitStack() as unless_free:
-            listener = unless_free.enter_context(network.listen(local, port))
-            for other in range(port + 1, port + size):
-                network.listen(local, other).close()
-            unless_free.pop_all()
-            return f"{name}:{port}", listener
+            # Workers listen on all addresses, so two loopback addresses can't share a block.
+            places = dict.fromkeys([local, "127.0.0.1"] if local else [""])
+            sockets = [unless_free.enter_context(network.listen(each, port)) for each in places]
+            if all(map(is_free, range(port + 1, port + size))):
+                unless_free.pop_all()
+                return f"{name}:{port}", sockets
     raise ConfigError(
         f"No block of {size} ports is free from {first} on. Set RESILIENT_PORT to another start."
     )

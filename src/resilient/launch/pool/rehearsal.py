@@ -14,7 +14,7 @@ class Rehearsal(Supervisor):
     def __init__(self, launcher: Launcher) -> None:
         super().__init__(launcher.argv, 1)
         self.files: dict[str, str] = {}  # those of the script and its own modules, by module
-        self._launcher = launcher
+        self._launcher, self._got_there = launcher, False
         self.inbox = launcher.inbox  # where its signals arrive
         self._lines: list[Message] = []
 
@@ -23,7 +23,7 @@ class Rehearsal(Supervisor):
         [code] = self.attempt().codes.values()
         if self.stopping:
             return INTERRUPTED_CODE if signal.SIGINT in self.signals else RESTART_CODE
-        if self.files:
+        if self._got_there:
             return None
         for line in self._lines:  # Otherwise the workers will print the same.
             self._launcher.screen.heard(0, line)
@@ -44,4 +44,4 @@ class Rehearsal(Supervisor):
         if message["event"] == "line":
             self._lines.append(message)
         elif message["event"] == "rehearsed":
-            self.files = message["files"]
+            self._got_there, self.files = True, message["files"]
