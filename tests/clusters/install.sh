@@ -1,16 +1,17 @@
 #!/usr/bin/env bash
-# Installs what the tests in this folder need, unless it is there: Debian's Slurm, which takes root,
-# and Kubernetes and XManager, which go into .tools. The argument "extra" adds Open MPI and MinIO.
+# Installs what the tests in this folder need, unless it is there: Debian's Slurm and systemd, which
+# take root, and Kubernetes and XManager, which go into .tools. The argument "extra" adds Open MPI
+# and MinIO.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 tools=$PWD/.tools
 PATH=$PATH:/usr/sbin
 
 slurm() {
-  hash slurmctld slurmd sbatch munged ip openssl 2>/dev/null && return
+  hash slurmctld slurmd sbatch munged ip openssl systemctl pkill 2>/dev/null && return
   apt-get update -qq
   DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
-    slurmctld slurmd slurm-client munge iproute2 openssl
+    slurmctld slurmd slurm-client munge iproute2 openssl systemd procps
 }
 
 kubernetes() {
