@@ -6,6 +6,7 @@ There is no kubelet: the tests report how pods ended, and one runs their command
 import base64
 import contextlib
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -16,7 +17,7 @@ import yaml
 from helpers import ROOT, Container, events
 from mnist_runs import ENDLESS, EXAMPLE, assert_undisturbed, wait_for
 
-from resilient import Cluster
+from resilient import Cluster, testing
 
 pytestmark = pytest.mark.clusters
 
@@ -78,14 +79,14 @@ class Job:
         command = [*self._command, *arguments]
         return json.loads(subprocess.check_output(command, text=True, timeout=120, **options))
 
-    def pods(self):
-        """Waits for a live pod of each index."""
+    def pods(self, count=2):
+        """Waits for so many live pods, and gives them in the order of any indices."""
 
-        def both():
+        def live():
             found = self.kubectl("get", "pods", "--field-selector=status.phase=Pending")["items"]
-            return len(found) == 2 and found
+            return len(found) == count and found
 
-        return sorted(wait_for(both), key=lambda pod: pod["metadata"]["annotations"][INDEX])
+        return sorted(wait_for(live), key=lambda pod: pod["metadata"]["labels"].get(INDEX, ""))
 
     def end(self, pod, code, evicted=False):
         container = {"name": pod["spec"]["containers"][0]["name"]}
@@ -96,6 +97,36 @@ class Job:
         }
         patch = json.dumps({"status": status})
         self.kubectl("patch", "pod", pod["metadata"]["name"], "--subresource=status", "-p", patch)
+
+    def keep_secret(self, values):
+        literals = (f"--from-literal={key}={value}" for key, value in values.items())
+        self.kubectl("create", "secret", "generic", "mnist-bucket", *literals)
+
+    def start(self, pod, *arguments, address=None, **more):
+        """Runs the pod's command, with its environment and its $(VARIABLES)."""
+
+        def secret(name):
+            data = self.kubectl("get", "secret", name)["data"]
+            return {key: base64.b64decode(value).decode() for key, value in data.items()}
+
+        (container,) = pod["spec"]["containers"]
+        fields = {"status.podIP": address}
+        for kind in ("labels", "annotations"):
+            fields |= {
+                f"metadata.{kind}['{k}']": v for k, v in pod["metadata"].get(kind, {}).items()
+            }
+        environ = secret(container["envFrom"][0]["secretRef"]["name"])
+        for variable in container["env"]:
+            match variable.get("valueFrom"):
+                case {"secretKeyRef": place}:
+                    environ[variable["name"]] = secret(place["name"])[place["key"]]
+                case {"fieldRef": place}:
+                    environ[variable["name"]] = fields[place["fieldPath"]]
+                case None:
+                    environ[variable["name"]] = variable["value"]
+        words = [*container["command"], *container["args"]]
+        command = [re.sub(r"\$\((\w+)\)", lambda name: environ[name[1]], word) for word in words]
+        return Container([*command, *arguments], environ | more, cwd=ROOT)
 
     def status(self):
         return self.kubectl("get", "job", "mnist")["status"]
@@ -195,23 +226,10 @@ def test_the_bucket_form_differs_only_in_its_storage(name):
 def test_pods_train_into_a_bucket_as_pid_1_through_an_eviction(client, bucket):
     url, credentials = bucket
     job = Job(client, "job-bucket.yaml")
-    literals = (f"--from-literal={k}={v}" for k, v in {**credentials, "DIRECTORY": url}.items())
-    job.kubectl("create", "secret", "generic", "mnist-bucket", *literals)
-
-    def secret(name):
-        data = job.kubectl("get", "secret", name)["data"]
-        return {key: base64.b64decode(value).decode() for key, value in data.items()}
+    job.keep_secret({**credentials, "DIRECTORY": url})
 
     def start(pod):
-        (container,) = pod["spec"]["containers"]
-        environ = secret(container["envFrom"][0]["secretRef"]["name"])
-        for variable in container["env"]:
-            if place := variable.get("valueFrom", {}).get("secretKeyRef"):
-                variable["value"] = secret(place["name"])[place["key"]]
-            environ[variable["name"]] = variable.get("value", pod["metadata"]["labels"][INDEX])
-        args = [each.replace("$(DIRECTORY)", environ["DIRECTORY"]) for each in container["args"]]
-        command = [*container["command"], *args, ENDLESS]
-        return stack.enter_context(Container(command, environ, cwd=ROOT))
+        return stack.enter_context(job.start(pod, ENDLESS))
 
     with contextlib.ExitStack() as stack:
         pods = job.pods()
@@ -226,3 +244,74 @@ def test_pods_train_into_a_bucket_as_pid_1_through_an_eviction(client, bucket):
             container.send_signal(signal.SIGTERM)
         assert [replacement.wait(), peer.wait()] == [143, 143]
     assert_undisturbed(url)
+
+
+def test_a_pools_lost_pods_are_replaced_uncounted_until_the_run_has_finished(client):
+    job = Job(client, "job-pool.yaml")
+    evicted, noticed, *_ = job.pods(4)
+    job.end(evicted, 137, evicted=True)
+    job.end(noticed, 143)
+    first, late, *others = job.pods(4)
+    job.end(first, 0)
+    wait_for(lambda: job.status().get("succeeded"))
+    job.end(late, 143, evicted=True)  # Nothing is left for a replacement to do.
+    for pod in others:
+        job.end(pod, 0)
+    job.outcome("Complete")
+    assert "failed" not in job.status() and len(job.kubectl("get", "pods")["items"]) == 6
+
+
+def test_a_pools_pods_are_under_the_policy_and_take_their_arguments_and_a_bug_ends_them(
+    client, tmp_path, capfd
+):
+    job = Job(client, "job-pool.yaml")
+    pod = job.pods(4)[0]
+    policy = job.kubectl("get", "networkpolicy", "mnist")["spec"]
+    assert policy["podSelector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
+    assert "ports" not in policy["ingress"][0]
+    job.keep_secret({"DIRECTORY": tmp_path / "run", "POOLS": tmp_path / "pools"})
+    with job.start(pod, "--only_check_args", address="127.0.0.7") as container:
+        assert container.wait() == 0
+    output, uid = capfd.readouterr().err, job.kubectl("get", "job", "mnist")["metadata"]["uid"]
+    assert "host 127.0.0.7:" in output and f"pools/{uid}" in output
+    job.end(pod, 1)
+    assert job.outcome("FailureTarget") == "PodFailurePolicy"
+
+
+@pytest.mark.extra
+def test_a_pools_pods_train_on_through_an_eviction_and_complete_the_job(client, bucket):
+    url, credentials = bucket
+    job = Job(client, "job-pool.yaml")
+    job.keep_secret({**credentials, "DIRECTORY": url, "POOLS": f"{url}-pools"})
+    running = {}
+
+    def start(pod):
+        number = 11 + len(running)  # Unlike real pods, these share their ports.
+        own = {"address": f"127.0.0.{number}", "RESILIENT_PORT": f"2{number}00"}
+        container = stack.enter_context(job.start(pod, **own))
+        running[pod["metadata"]["name"]] = container
+        return container
+
+    def trains_on(hosts, after=0):
+        assert any(container.poll() is None for container in running.values())
+        sizes = {event["attempt"]: event["hosts"] for event in events("start", url)}
+        trained = (event["attempt"] for event in events("train", url))
+        return next((n for n in trained if n > after and sizes.get(n) == hosts), None)
+
+    with contextlib.ExitStack() as stack:
+        pods = job.pods(4)[:3]  # The last finds no node until the others have ended.
+        evicted, *peers = map(start, pods)
+        attempt = wait_for(lambda: trains_on(3))
+        evicted.send_signal(signal.SIGTERM)
+        assert evicted.wait() == 143
+        job.end(pods[0], 143, evicted=True)
+        wait_for(lambda: trains_on(2, attempt))
+        replacement, latecomer = (p for p in job.pods(4) if p["metadata"]["name"] not in running)
+        peers.append(start(replacement))
+        for pod, container in zip([*pods[1:], replacement], peers, strict=True):
+            job.end(pod, container.wait(600))
+        job.end(latecomer, start(latecomer).wait())
+    job.outcome("Complete")
+    assert job.status()["succeeded"] == 4 and "failed" not in job.status()
+    run = testing.run(EXAMPLE / "train.py", ["--steps=600"], workers=4, directory="undisturbed")
+    assert run.exit_code == 0 and testing.differences(url, "undisturbed") == []
