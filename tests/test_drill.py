@@ -334,6 +334,16 @@ def test_hosts_take_their_workers_with_them(drill, script):
     assert groups() == [(3, 3), (2, 2), (3, 3)]
 
 
+def test_what_a_pool_would_refuse_is_refused(drill, script):
+    path = script("""
+        resilient.init()
+        with resilient.Loop("mine", {"own": tf.Variable(rank)}) as loop:
+            list(loop.steps(8))
+    """)
+    with pytest.raises(ResilientError, match=r"(?s)undisturbed run.*own.*--total_workers"):
+        drill("--hosts=2", "--workers=1", path)
+
+
 @pytest.mark.extra
 @pytest.mark.parametrize(
     "loss, after, messages",
@@ -365,11 +375,13 @@ def test_rounding_that_training_magnifies_passes_unless_a_tolerance_is_given(dri
 @pytest.mark.extra
 def test_all_kinds_of_fault_in_short_loops_with_hosts(drill, script):
     path = script("""
-        resilient.init()
+        strategy = resilient.init()
         total = tf.Variable(0)
         for name in ("first", "second"):
             with resilient.Loop(name, {"total": total}) as loop:
                 for step in loop.steps(6):
+                    # Keeps the workers in step, or one could finish before the other's fault.
+                    strategy.reduce("SUM", strategy.run(lambda: tf.constant(1.0)), None)
                     total.assign_add(1)
     """)
     code, output = drill("--hosts=2", "--workers=1", "--faults=host,term", "--count=1", path)
