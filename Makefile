@@ -10,7 +10,7 @@ TENSORFLOW ?= tensorflow
 # This machine may be a cloud's, and nothing here may ask its metadata server.
 export RESILIENT_CLOUD = none
 
-.PHONY: install demo test test-long test-extra test-ordinary test-storage test-pools test-clusters test-wheel test-versions test-gpu simulate soak bench check wheel image sqsh
+.PHONY: install demo demo-pool test test-long test-extra test-ordinary test-storage test-pools test-clusters test-wheel test-versions test-gpu simulate soak bench check wheel image sqsh
 
 install: $(READY)
 
@@ -24,6 +24,9 @@ $(READY): requirements-dev.txt pyproject.toml
 
 demo: $(READY)
 	$(BIN)/resilient drill --workers 2 --faults term --count 3 --keep runs examples/mnist/train.py
+
+demo-pool: $(READY)
+	$(BIN)/python examples/mnist/demo_pool.py
 
 test: $(READY)
 	$(BIN)/pytest $(IN_PAIRS) -m "not (long or extra or alone or clusters or storage or ordinary or versions or gpu)"

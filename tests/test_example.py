@@ -26,6 +26,14 @@ def test_the_demo():
     assert "restarts: 3; steps lost: 0" in output and "PASSED" in output and "bit for bit" in output
 
 
+@pytest.mark.extra
+def test_the_demo_of_the_pool():
+    command = [sys.executable, EXAMPLE / "demo_pool.py"]
+    output = subprocess.check_output(command, text=True, timeout=900)
+    assert re.findall(r"(\d) hosts run the 3 workers", output) == ["3", "2", "2"]
+    assert ": finished" in output and "hosts over time: " in output and "PASSED" in output
+
+
 def test_a_folder_of_idx_files():
     for name, shape in [("train", 70), ("t10k", 10)]:
         images = struct.pack(">4I", 0x803, shape, 28, 28) + bytes(shape * 784)
