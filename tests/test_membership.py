@@ -29,7 +29,7 @@ def sizes(world):
 
 def test_seeds():
     fired = explore.seeds(range(300))
-    assert [kind for kind in KINDS if fired[kind] < 10] == []
+    assert [kind for kind in KINDS if fired[kind] < 8] == []
 
 
 @pytest.mark.parametrize("victims", [(0,), (1,), (0, 1), (3, 4)])
@@ -63,6 +63,15 @@ def test_a_host_that_keeps_failing_is_kept_out_for_ever_longer():
 def test_a_host_that_trains_for_a_while_between_failures_is_not_kept_out():
     faults = [Fault("crash of a worker", (n + 1) * (limits.PROVED + CALM), (1,)) for n in range(5)]
     assert sizes(explore.check(World(2, 1, 2, faults), faults)) == [2] * 6
+
+
+@pytest.mark.parametrize("kind", ["unreachable newcomer", "unreachable workers"])
+@pytest.mark.parametrize("victim", [0, 2])
+def test_a_host_whose_workers_are_out_of_reach_is_kept_out(kind, victim):
+    world = World(3, 2, 4, [Fault(kind, CALM, (victim,), 1e6)])
+    world.until(CALM + limits.KEPT_OUT)
+    [hidden] = [each.host for each in world.launchers if each.flaw == "unreachable"]
+    assert set(world.run.training.epoch.hosts) == {each.host for each in world.launchers} - {hidden}
 
 
 def test_a_script_that_crashes_everywhere_is_given_up():

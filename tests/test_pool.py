@@ -155,6 +155,24 @@ def test_a_host_leaves_alone_at_the_end_of_its_slurm_job():
         pool.finish(staying)
 
 
+@pytest.mark.extra
+def test_a_script_that_exits_with_0_after_a_notice_has_not_finished(script):
+    catching = script("""
+        import runpy
+        try:
+            runpy.run_path(os.environ["TOY"])
+        except resilient.Preempted:
+            sys.exit(0)
+    """)
+    with Pool("--max_hosts=1", script=catching) as pool:
+        host = pool.start(env={"TOY": str(TOY)})
+        pool.await_training(1)
+        host.workers()[0].terminate()
+        pool.await_training(1)
+        pool.finish(host)
+    assert events("exit")[-1]["step"] == SWITCHES["steps"]
+
+
 class Hosts(Harness):
     """A group of the pool `name`, in which each worker has a folder of its own for imports."""
 

@@ -26,6 +26,8 @@ class Tally:
     noticed: set[int] = field(default_factory=set)  # the workers, of any host, that got a notice
     missing: str = ""  # why a worker could not find the module to run, if one could not
     called_off: bool = False  # whether workers on another host have ended early, or are lost
+    missed: int | None = None  # a worker, of any host, that was found to be out of reach
+    interrupted: bool = False  # whether the last loop was, whatever the script's exit code says
     dismissed: set[int] = field(default_factory=set)  # killed by us, for want of their peers
     _in_loop: set[int] = field(default_factory=set)
     _restored: dict[int, int] = field(default_factory=dict)
@@ -46,7 +48,9 @@ class Tally:
                 self.noticed.add(message["worker"])
             case "exit":
                 self._left_loop.add(rank)
-                if message["reason"] in ("preempted", "lost"):
+                self.missed = message.get("peer", self.missed)
+                self.interrupted = message["reason"] in ("preempted", "lost")
+                if self.interrupted:
                     self.restart_code = message["code"]
             case "missing":
                 self.missing = message["reason"]

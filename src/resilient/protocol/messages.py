@@ -155,6 +155,7 @@ class Failure(Message, frozen=True):
     rank: int  # who met it
     message: str
     error: str = ""  # the name of the exception's class
+    peer: int | None = None  # the worker that is lost, if that is known
 
     @property
     def restart(self) -> bool:

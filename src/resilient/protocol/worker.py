@@ -173,7 +173,8 @@ class Worker:
                 self._fail(event.failure)
             case on.PeerLost():
                 self._leader_lost |= event.rank == 0
-                self._fail_for(Cause.LOST, f"worker {event.rank} is dead or out of reach")
+                text = f"worker {event.rank} is dead or out of reach"
+                self._fail(Failure(Cause.LOST, self._out.rank, text, peer=event.rank))
             case on.Notice():
                 self._notice(event)
             case on.StepEnded():
@@ -676,7 +677,9 @@ class Worker:
         out, failure, lost = self._out, self._failure, self._reason is Reason.LOST
         self._rescue = self._holding.agreed = self._holding.fresh = None
         fields = {"step": self.step, "reason": self._reason, "code": self._exit_code}
-        more = {"message": failure.message[:500]} if failure else {}
+        more: dict[str, Any] = {"message": failure.message[:500]} if failure else {}
+        if failure and failure.peer is not None:
+            more["peer"] = failure.peer
         idle, held_up = round(out.now - self._arrived, 3), round(self._saves.held_up, 3)
         out.record("exit", **fields, **more, idle=idle, held_up=held_up)
         seconds = min(self.storage_patience(out.now), limits.CLOSING)

@@ -45,7 +45,9 @@ def _check(world, faults):
         return any(each.exit and each.exit.ended for each in world.launchers)
 
     def is_full():
-        sound = [each for each in world.live if each.flaw not in ("crashing", "broken")]
+        sound = [
+            each for each in world.live if each.flaw not in ("crashing", "broken", "unreachable")
+        ]
         group = run.training
         return has_ended() or (group and len(group.parts) >= min(len(sound), world.most))
 
@@ -80,7 +82,7 @@ def _check(world, faults):
         raise Violation(f"the run ends with {codes}")
 
 
-_FLAWS = {"crashing newcomer", "broken newcomer"}
+_FLAWS = {"crashing newcomer", "broken newcomer", "unreachable newcomer", "unreachable workers"}
 
 
 def _check_one_fault(world):

@@ -64,7 +64,11 @@ class Group:
         self._broken, self._met = math.inf, min(self._met, world.now)
         if not all(part.launcher.reaches_storage for part in self.parts):
             return
-        if not self.began and world.now > self._met + RESTART:
+        hidden = [part.launcher.host for part in self.parts if part.launcher.flaw == "unreachable"]
+        if hidden and len(self.parts) > 1:
+            if world.now > self._met + limits.HEALTH:
+                self._end_all(missed=self.epoch.hosts.index(hidden[0]))
+        elif not self.began and world.now > self._met + RESTART:
             self._begin()
         elif self.began and any(g.epoch.number > self.epoch.number for g in run.trained):
             self._end_all(error=1)  # It finds a newer attempt in the run directory.

@@ -27,6 +27,8 @@ KINDS = [
     "newcomer",
     "crashing newcomer",
     "broken newcomer",
+    "unreachable newcomer",  # Its launcher is heard, but not its workers.
+    "unreachable workers",  # the same, for a host that has trained
     "bug",
 ]
 
@@ -119,7 +121,7 @@ class World:
                 self.tear_next = True
             case "bug":
                 self.run.has_bug = True
-            case "newcomer" | "crashing newcomer" | "broken newcomer":
+            case "newcomer" | "crashing newcomer" | "broken newcomer" | "unreachable newcomer":
                 for _ in fault.victims:
                     self.after(self.rng.random(), None, self.add, None, fault.kind.split()[0])
             case _:
@@ -136,6 +138,9 @@ class World:
             case "crash of a worker":
                 if victim.workers:
                     victim.workers.end(crashed=True)
+            case "unreachable workers":
+                victim.flaw = "unreachable"
+                self.after(fault.seconds, None, setattr, victim, "flaw", None)
             case "freeze":
                 victim.frozen_until = float("inf")
                 self.after(fault.seconds, None, self.add)

@@ -1,5 +1,6 @@
 """A launcher whose workers belong to whichever group its pool forms next."""
 
+import bisect
 import dataclasses
 import queue
 import secrets
@@ -149,7 +150,9 @@ class PoolLauncher(Launcher):
     def _result(self, tally: Tally) -> the.Result:
         self._restart_code = tally.restart_code
         return the.Result(
-            finished=tally.outcome is Outcome.FINISHED,
+            # A script may catch `Preempted` and exit with 0, and a pool's end is final.
+            finished=tally.outcome is Outcome.FINISHED and not tally.interrupted,
+            missed=None if tally.missed is None else bisect.bisect(self._firsts, tally.missed) - 1,
             error=tally.error[1] if tally.error else 0,
             crashed=tally.crashed,
             progress=tally.progress,

@@ -36,6 +36,7 @@ class Result(Struct, frozen=True):
     finished: bool = False
     error: int = 0  # an exit code that a restart won't mend
     crashed: bool = False  # The first to end died of a signal, or was frozen.
+    missed: int | None = None  # the place of a host whose workers they found out of reach
     progress: bool = False  # whether they saved a new step
     step: int = 0  # the highest that they saved or restored
 

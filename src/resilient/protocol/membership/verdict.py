@@ -39,12 +39,25 @@ def judge(epoch: Epoch, reports: list[Status], least: int, *, paused: bool) -> V
         return verdict._replace(news=news, code=code)
     if leaving := [status.host for status in reports if status.leaving]:
         return verdict._replace(news=f"A notice has taken {named(leaving)}.")
-    crashed = [host for host, result in results.items() if result.crashed]
-    news = f"A worker died on {named(crashed)}." if crashed else ""
-    verdict = verdict._replace(news=news, failed=crashed if len(crashed) < len(reports) else ())
-    if progress or (set(crashed) <= set(suspects) if crashed else paused):
+    failed, news = _blame(epoch, results, [] if progress else suspects)
+    verdict = verdict._replace(news=news, failed=failed if len(failed) < len(reports) else ())
+    if progress or (set(failed) <= set(suspects) if failed else paused):
         return verdict
     if epoch.fruitless < limits.FRUITLESS_RESTARTS:
         return verdict._replace(fruitless=epoch.fruitless + 1)
     why = f"Giving up: {limits.FRUITLESS_RESTARTS} restarts in a row saved no new step. {news}"
     return verdict._replace(news=why.strip(), code=1)
+
+
+def _blame(
+    epoch: Epoch, results: dict[Host, Result], suspects: list[Host]
+) -> tuple[list[Host], str]:
+    """The hosts by whose fault workers have asked for a restart, and how."""
+    if crashed := [host for host, result in results.items() if result.crashed]:
+        return crashed, f"A worker died on {named(crashed)}."
+    if suspects:
+        return suspects, f"With the new {named(suspects)}, the workers took no step."
+    places = {result.missed for result in results.values()}
+    if missed := [host for place, host in enumerate(epoch.hosts) if place in places]:
+        return missed, f"The workers of {named(missed)} were out of their peers' reach."
+    return [], ""
