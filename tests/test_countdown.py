@@ -103,3 +103,11 @@ def test_fifteen_seconds_of_grace_with_a_gibibyte_of_state(undisturbed):
     second = testing.run(TOY, [switches])
     assert second.attempts[0].steps[0][0] == max(begun) + 1
     assert_same(second, undisturbed(ballast=1024, steps=400))
+
+
+def test_a_step_is_never_given_up_for_a_notice_that_kills_nobody():
+    countdown = Countdown()
+    countdown.notice(0, 0, kills=False)
+    assert countdown.expires(0) and not countdown.must_rescue(600, 600, workers=2)
+    countdown.notice(600, 0)
+    assert countdown.must_rescue(619, 619, workers=2)

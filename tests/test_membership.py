@@ -74,6 +74,12 @@ def test_a_host_whose_workers_are_out_of_reach_is_kept_out(kind, victim):
     assert set(world.run.training.epoch.hosts) == {each.host for each in world.launchers} - {hidden}
 
 
+def test_a_broken_spare_does_not_end_a_group_of_fixed_size():
+    faults = [Fault("broken newcomer", CALM), Fault("crash", CALM + 10, (1,), 30)]
+    world = explore.check(World(2, 2, 2, faults), faults)
+    assert world.run.finished and sizes(world) == [2, 2]
+
+
 def test_a_script_that_crashes_everywhere_is_given_up():
     world = World(0, 2, 2)
     hosts = [world.add(flaw="crashing") for _ in range(3)]
@@ -129,7 +135,7 @@ FAULTS = {
     ),
     "a broken newcomer ends the run": (
         ("broken newcomer", (0,), "the run ends with .3"),
-        (head, "judge", "if suspects:", "if False:"),
+        (head, "judge", "if len(new) == len(reports) or", "if True or"),
     ),
     "new hosts wait for ever for a lost head": (
         ("crash of all", (0,), "never whole again"),

@@ -179,6 +179,7 @@ class Hosts(Harness):
     def request(self, rank, plain):
         request = super().request(rank, plain)
         pooled = Plan(1, 2, total_workers=2).pooled(self.name, 1, 2)
+        pooled = pooled._replace(groups=2, in_bucket=True)
         env = request.env | {"HOST": self.folders[rank]}
         return dataclasses.replace(request, pooled=pooled, env=env)
 
@@ -206,9 +207,12 @@ def test_code_and_data_that_come_after_init_are_compared_too(script):
         return hosts.finish(restart=False)
 
     assert_refused(run("first", "old", "new"), "not the same on all hosts", "  own")
-    assert run("first", "old", "old").exit_code == 0
+    first = run("first", "old", "old")
+    assert first.exit_code == 0
+    assert "so the run starts from step 0" in first.output and "is a folder" in first.output
     assert_refused(run("first", "new", "new"), "not the same on all hosts", "  own")
-    assert run("second", "new", "new").exit_code == 0 and events("inexact") == []
+    second = run("second", "new", "new")
+    assert second.exit_code == 0 and "step 0" not in second.output and events("inexact") == []
     assert run("third", "old", "stale").exit_code == 0
     assert [event["reason"] for event in events("inexact")] == ["other_input"]
 

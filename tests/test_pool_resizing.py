@@ -210,6 +210,18 @@ def test_what_is_beyond_rounding_is_said_at_the_start_and_at_a_resize(pooled, ca
     assert re.search("by more than rounding: a BatchNormalization.*Dropout", event["message"])
 
 
+def test_a_length_that_follows_the_count_is_refused(pooled):
+    length = 6 // counts._count(2, [1, 2, 3])
+    with refused("how long it trains"):
+        count_to(length)
+    model = keras.Sequential([keras.Input(X.shape[1:]), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    for option in ("epochs", "steps_per_epoch"):
+        callback = resilient.keras.PreemptionCheckpoint(option)
+        with refused("how long it trains"):
+            model.fit(X, X, batch_size=3, callbacks=[callback], **{option: length})
+
+
 def test_only_a_batch_size_that_follows_the_count_is_refused(pooled):
     count = counts._count(2, [1, 2, 3])
     assert 8 * count * 2 == 32 and 60 // count * count == 60 and 64 // count * count == 64
@@ -236,10 +248,12 @@ def test_a_global_batch_is_known_however_it_is_split():
     assert measure([0, 5])[0] == 5
 
 
-def test_a_pool_of_one_size_reports_another_number_of_threads(monkeypatch):
+@pytest.mark.parametrize("setting", ["TF_NUM_INTRAOP_THREADS", "ONEDNN_MAX_CPU_ISA"])
+def test_a_pool_of_one_size_reports_another_way_to_round(setting, monkeypatch):
     monkeypatch.setattr(hooks.observer, "pooled", POOLED._replace(sizes=[1]))
-    for steps, threads, found in [(1, "4", 0), (2, "4", 0), (3, "8", 1)]:
-        monkeypatch.setenv("TF_NUM_INTRAOP_THREADS", threads)
+    first, other = ("4", "8") if "THREADS" in setting else ("ALL", "AVX2")
+    for steps, value, found in [(1, first, 0), (2, first, 0), (3, other, 1)]:
+        monkeypatch.setenv(setting, value)
         count_to(steps)
         assert [event["reason"] for event in events("inexact")] == ["other_hardware"] * found
 

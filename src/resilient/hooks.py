@@ -30,6 +30,8 @@ class Pooled(NamedTuple):
     hosts: int  # in this group
     sizes: Sequence[int]  # every number of workers that a group may have, in rising order
     most_on_a_host: int  # the workers that one host may come to run
+    groups: int = 1  # that the pool has had, with this one
+    in_bucket: bool = False  # whether the pool is
     launched: float = 0.0  # when this host's launcher began, by `time.monotonic`, if that is known
 
 

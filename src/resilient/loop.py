@@ -17,6 +17,7 @@ from resilient.epochs.epoch import Epochs
 from resilient.errors import RESTART_CODE, CheckpointError, ConfigError
 from resilient.log import log
 from resilient.notices.sources import Choice
+from resilient.runtime import counts
 from resilient.store.run import resolve
 
 
@@ -197,6 +198,7 @@ class Loop:
                 "A Loop goes either over steps(), or over epochs() and batches(), but not both."
             )
         watch = Watch(self._block, lambda: calls.on_break(watch) if self._open else None)
+        counts.judge_length(limit)
         return Steps(calls.run(int(limit), watch), watch)
 
     def _prepare(self, position: dict[str, Any] | None) -> None:

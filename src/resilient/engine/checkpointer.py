@@ -105,6 +105,7 @@ class RunCheckpointer:
             engine.begin_attempt(journal.Journal(self._directory, attempt.number, engine.rank))
             self.restore()
             self._compare_workers(self._state, self._hyperparameters)
+            sameness.warn_if_unshared(self._directory, is_empty=self.restored is None)
             self._code = sameness.compare_code(engine, self._code)
             sameness.compare_records(engine, self._state.find().objects)
             self._machines = machines.compare(engine, self._machines)

@@ -344,7 +344,7 @@ class Engine:
 
 def _event_of(order: hooks.Order) -> on.Event:
     if order.lost is None:
-        return on.Notice("a change in the pool", 0.0, time.monotonic())
+        return on.Notice("a change in the pool", 0.0, time.monotonic(), kills=False)
     return on.PeerLost(order.lost)
 
 

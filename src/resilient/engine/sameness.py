@@ -1,21 +1,24 @@
-"""Checks that the hosts of a pool run the same code on the same records.
+"""Checks that the hosts of a pool run the same code on the same records, in one directory.
 
 A launcher compares only what the script has imported by `init()`. This sees all up to the loop.
 """
 
+import itertools
 from collections.abc import Mapping
 from pathlib import Path
 
 from resilient import hooks, inexact
 from resilient.engine.engine import Engine
 from resilient.errors import ConfigError
-from resilient.log import listing
+from resilient.log import listing, log, warn_once
 from resilient.protocol.messages import Names
 from resilient.runtime.feed import Input
 from resilient.runtime.walk import Stateful
 from resilient.store.manifest import checksum
+from resilient.store.objects import Objects, is_url
 
 Code = dict[str, dict[str, str]]  # for one pool, the checksum of each module
+_loops = itertools.count()  # A script's later loops may well be new.
 
 
 def compare_code(engine: Engine, saved: Code) -> Code:
@@ -54,3 +57,20 @@ def _differing(engine: Engine, mine: dict[str, str], earlier: Mapping[str, str])
         for mark, _, name in (line.partition(" ") for line in each.names):
             seen.setdefault(name, set()).add(mark)
     return sorted(name for name, marks in seen.items() if len(marks) > 1)
+
+
+def warn_if_unshared(directory: Objects, *, is_empty: bool) -> None:
+    """Workers of one group check that they share it, but hosts may never be in one group."""
+    if not (pooled := hooks.observer.pooled):
+        return
+    if pooled.in_bucket and not is_url(directory.location):
+        warn_once(
+            f"The pool is in a bucket, but the run directory {directory} is a folder. Unless all "
+            "hosts share that folder, the run is lost with this host. Put it in a bucket too."
+        )
+    if not next(_loops) and is_empty and pooled.groups > 1:
+        log.warning(
+            "This pool has had groups before, but %s has no checkpoint, so the run starts from "
+            "step 0. If they saved any, the hosts don't share that directory.",
+            directory,
+        )

@@ -31,7 +31,7 @@ from resilient.keras.distribute import internals
 from resilient.log import log
 from resilient.notices import notebook
 from resilient.protocol.messages import Position
-from resilient.runtime import datasets
+from resilient.runtime import counts, datasets
 from resilient.runtime.feed import Input
 from resilient.store import finite, run
 from resilient.store.objects import Objects
@@ -151,6 +151,7 @@ class Fit:
             if not self._done:
                 self._place_input()
             length = self._callbacks.params.get("steps")
+            counts.judge_length(length, fit.epochs)
             goal = length and length * (fit.epochs - fit.initial_epoch)
             self._checkpointer.aim_at(goal)
             if self._checkpointer.restored is None:

@@ -20,11 +20,11 @@ class Countdown:
         self._gentle_save = 0.0
         self._urgent_since = math.inf
 
-    def notice(self, now: float, seconds_left: float) -> None:
+    def notice(self, now: float, seconds_left: float, *, kills: bool = True) -> None:
         """Takes a notice, where 0 means that no grace period is known. Only earlier ones count."""
         self.deadline = min(self.deadline, now + seconds_left)
         killed_at = now + (seconds_left or limits.ASSUMED_GRACE)
-        if killed_at < self._killed_at:
+        if kills and killed_at < self._killed_at:
             self._killed_at, self._grace_is_known = killed_at, bool(seconds_left)
 
     def until_killed(self, now: float) -> float:

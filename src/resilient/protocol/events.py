@@ -97,6 +97,7 @@ class Notice(Event):
     received: float
     signal: int = 0
     recurs: Recurs = Recurs.NOWHERE
+    kills: bool = True  # False if it only asks for a restart, which may take its time
 
 
 class StepEnded(Event):

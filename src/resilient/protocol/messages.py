@@ -43,6 +43,7 @@ class Deadline(Message, frozen=True):
     source: str
     signal: int  # 0 for a source that is no signal
     recurs: Recurs
+    kills: bool = True
 
 
 class Open(Message, frozen=True):

@@ -305,7 +305,7 @@ class Worker:
         left = self._settings.grace_period if notice.seconds_left is None else notice.seconds_left
         self._signalled = notice.signal or self._signalled
         is_news = notice.received + left < self.countdown.deadline - _JITTER
-        self.countdown.notice(notice.received, left)
+        self.countdown.notice(notice.received, left, kills=notice.kills)
         if is_news:
             self._news = notice
             self._want(Task.NOTHING if self._heeded else Task.HEED_NOTICE)
@@ -321,7 +321,8 @@ class Worker:
         deadline = None
         if news:
             left = max(self.countdown.deadline - self._out.now, 0.0)
-            deadline = say.Deadline(left, self._out.rank, news.source, news.signal, news.recurs)
+            fields = news.source, news.signal, news.recurs, news.kills
+            deadline = say.Deadline(left, self._out.rank, *fields)
         self._out.report(Topic.ROUND, self._agreement.report(deadline))
 
     def _accept(self, order: say.Order) -> None:
@@ -329,7 +330,7 @@ class Worker:
         self._holding.round_seconds.append(self._out.now - self._reported)
         if deadline := order.deadline:
             self._heeded = True
-            self.countdown.notice(self._reported, deadline.seconds_left)
+            self.countdown.notice(self._reported, deadline.seconds_left, kills=deadline.kills)
             self._saves.hurry()
             left, source, worker = round(deadline.seconds_left, 2), deadline.source, deadline.worker
             grace = f"{left:.1f} s of grace left" if left else "no grace period"

@@ -1,4 +1,4 @@
-"""Finds a batch size that the script works out from the number of replicas.
+"""Finds a batch size or a length that the script works out from the number of replicas.
 
 One start sees only one number of replicas. So in a pool that may resize, the script gets an `int`
 that also knows what it would be in each other group, and passes that on to its products.
@@ -82,4 +82,13 @@ def judge_batch_size(rows: int) -> None:
             f"{_products[rows]}. So the batches would change with the number of workers.",
             "Give the global batch a fixed size. If that line is for something else, put int() "
             "around the number of replicas in it.",
+        )
+
+
+def judge_length(*counts: int | None) -> None:
+    """Takes the script's numbers of steps or epochs."""
+    if any(isinstance(count, _Count) for count in counts):
+        raise pool.refusal(
+            "the script works out how long it trains from the number of replicas.",
+            "Give it a fixed number of steps or epochs, and a fixed global batch size.",
         )

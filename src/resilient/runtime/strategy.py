@@ -1,6 +1,7 @@
 """Meeting the other workers and making the strategy."""
 
 import contextlib
+import itertools
 import os
 import signal
 import sys
@@ -25,6 +26,9 @@ _TOO_LATE = (
     "makes a tensor, variable, dataset, layer or model, also in the modules that you import."
 )
 
+_CPU_FIELDS = "cpu family", "model", "CPU part"
+_VECTOR_FLAGS = "avx", "fma", "amx", "sve", "bf16"
+_CPU_SETTINGS = "TF_ENABLE_ONEDNN_OPTS", "ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA"
 _COMMUNICATIONS = "auto", "nccl", "ring"
 _Options = type(tf.distribute.experimental.CommunicationOptions())  # That class gives another's.
 
@@ -116,11 +120,18 @@ def machine() -> str:
 
 
 def _processor() -> str:
+    """A VM's model name may hide the generation, so it comes with all that chooses the kernels."""
+    info: dict[str, str] = {}
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
-        for line in lines:
-            if line.startswith(("model name", "CPU part")):  # The second is Arm's.
-                return line.partition(":")[2].strip()
-    return "a CPU"
+        for key, _, value in (
+            line.partition(":") for line in itertools.takewhile(str.strip, lines)
+        ):
+            info[key.strip()] = value.strip()
+    details = [f"{key} {info[key]}" for key in _CPU_FIELDS if key in info]
+    flags = info.get("flags", info.get("Features", "")).split()  # The second is Arm's.
+    details += sorted(flag for flag in flags if flag.startswith(_VECTOR_FLAGS))
+    details += [f"{name}={os.environ[name]}" for name in _CPU_SETTINGS if name in os.environ]
+    return f"{info.get('model name', 'a CPU')} ({', '.join(details)})"
 
 
 def _options(communication: Any) -> Any:

@@ -49,6 +49,8 @@ def _check(world, faults):
             each for each in world.live if each.flaw not in ("crashing", "broken", "unreachable")
         ]
         group = run.training
+        if group and group.parts[0].launcher.flaw == "unreachable":
+            return True  # It came first, and nothing shows that it is the one to blame.
         return has_ended() or (group and len(group.parts) >= min(len(sound), world.most))
 
     def settle(seconds, condition):
@@ -76,7 +78,7 @@ def _check(world, faults):
         raise Violation(f"the launchers end with {codes}, and {world.live} not at all")
     expected = {0} if run.finished else {7} if run.has_bug else set()
     # A flawed host that is in the first group, or that the group can't do without, ends the run.
-    if _FLAWS & kinds and (len(faults) > 1 or faults[0].time < CALM):
+    if _FLAWS & kinds and (len(faults) > 1 or faults[0].time < CALM or len(faults[0].victims) > 1):
         expected |= {1, 3}
     if not codes <= expected | ({7} if run.has_bug else set()):
         raise Violation(f"the run ends with {codes}")

@@ -164,4 +164,5 @@ class World:
         if not victim.replaced:
             victim.replaced = True
             address = self.rng.choice([victim.host.address, None])
-            self.after(back_after, None, self.add, address, victim.flaw)
+            flaw = None if victim.flaw == "unreachable" else victim.flaw
+            self.after(back_after, None, self.add, address, flaw)

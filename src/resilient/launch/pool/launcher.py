@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import os
 import queue
 import secrets
 import signal
@@ -21,11 +22,11 @@ from resilient.launch.process import Message
 from resilient.launch.supervisor import INTERRUPTED_CODE
 from resilient.launch.worker import Request
 from resilient.log import listing
-from resilient.notices import process
+from resilient.notices import process, signals
 from resilient.protocol.membership import records as the
 from resilient.protocol.membership.member import Member
 from resilient.store.manifest import checksum
-from resilient.store.objects import Objects, locate
+from resilient.store.objects import Objects, is_url, locate
 from resilient.store.pool import Charter, Pool
 
 
@@ -47,9 +48,12 @@ class PoolLauncher(Launcher):
         self._me = the.Host(address, self._token)
         self._job = job.describe(argv, plan)
         self._files: dict[str, str] = {}  # the script and its own modules
-        self._pooled = plan.pooled("", 0, 1)._replace(launched=time.monotonic() - process.age())
+        self._pooled = plan.pooled("", 0, 1)._replace(
+            launched=time.monotonic() - process.age(), in_bucket=is_url(self._pool.objects.location)
+        )
         self._firsts: list[int] = []  # the rank of each host's first worker
         self._next: the.Start | the.Exit | None = None
+        self._notices = {*signals.defaults(os.environ)}
         self._leaving = False
         self._refusal: ConfigError | None = None
         self._restart_code = RESTART_CODE
@@ -62,9 +66,6 @@ class PoolLauncher(Launcher):
                 f"The pool can't be used. {error}.\nGive a bucket, or a folder that all hosts "
                 "share, in which every host may list, read, write and delete."
             ) from None
-        finally:
-            for each in self._sockets:
-                each.close()
 
     def _prepare_and_serve(self) -> int:
         pool, where = self._pool, str(self._pool.objects)
@@ -73,21 +74,26 @@ class PoolLauncher(Launcher):
         if (epoch := pool.newest(0)) and epoch.code is not None:
             return self._ended(epoch)
         self.say(f"This is host {self._me.address}. Getting ready to join the pool {where}.")
+        if charter:  # so that the head knows of hosts that come together
+            self._report_to_pool(charter)
         rehearsal = Rehearsal(self)
         if (code := rehearsal.run()) is not None:
             return code
         self._files = rehearsal.files
         self._job |= job.of_files(self._files)
-        charter = charter or pool.found(Charter(secrets.token_hex(32), self._job))
+        if not charter:
+            self._report_to_pool(charter := pool.found(Charter(secrets.token_hex(32), self._job)))
         job.check(self._job, charter.job, where)
-        self._pooled = self._pooled._replace(pool=checksum(charter.secret.encode()))
-        member = Member(self._me, self._plan.min_hosts, self._plan.most_hosts)
-        self._delegate = Delegate(member, pool, charter.secret, self._sockets[0])
         self.parent().obstacle()  # waits for the imports
         self.idle()
         self.poll()
         self._delegate.post(the.Ready())
         return self._serve()
+
+    def _report_to_pool(self, charter: Charter) -> None:
+        self._pooled = self._pooled._replace(pool=checksum(charter.secret.encode()))
+        member = Member(self._me, self._plan.min_hosts, self._plan.most_hosts)
+        self._delegate = Delegate(member, self._pool, charter.secret, self._sockets[0])
 
     def _serve(self) -> int:
         while not isinstance(self._next, the.Exit):
@@ -137,7 +143,9 @@ class PoolLauncher(Launcher):
                 self.say(f"Another program has taken port {port}. The next group will use others.")
                 return the.Result(crashed=True)
         self.placement = Dealt(addresses, range(first, first + self.size))
-        self._pooled = self._pooled._replace(epoch=epoch.number, hosts=len(counts))
+        self._pooled = self._pooled._replace(
+            epoch=epoch.number, hosts=len(counts), groups=epoch.groups
+        )
         here = (
             f"worker {first}" if self.size == 1 else f"workers {first} to {first + self.size - 1}"
         )
@@ -176,6 +184,7 @@ class PoolLauncher(Launcher):
                 return
 
     def _heed_notice(self) -> None:
+        self.stopping |= not self._notices.isdisjoint(self.signals)  # A spare has no worker to ask.
         if self.stopping and not self._leaving:
             self._leaving = True
             self._delegate.post(the.Leaving())

@@ -4,6 +4,7 @@ import math
 
 from resilient.protocol import limits
 from resilient.protocol.membership.records import Epoch, Host, Pause, Phase, Send, Status, Word
+from resilient.protocol.membership.strikes import OUT
 from resilient.protocol.membership.verdict import Verdict, judge
 from resilient.protocol.membership.view import View, named
 
@@ -79,7 +80,9 @@ class Head:
             return self._form(able)
         if len(self._reports) == len(view.epoch.hosts):
             paused = self._paused_at > -math.inf
-            verdict = judge(view.epoch, [*self._reports.values()], view.least, paused=paused)
+            spares = [s for s in able if s.host not in self._reports]
+            needed = view.least - sum(s.host.address not in view.epoch.strikes for s in spares)
+            verdict = judge(view.epoch, [*self._reports.values()], needed, paused=paused)
             return self._after(verdict, able)
         self._make_room(able)
         return None
@@ -143,7 +146,18 @@ class Head:
             if not view.strikes.keeps_out(status.host, view.now)
         ]
         self._arrived = {s.host: self._arrived.get(s.host, view.now) for s in able}
+        # Those that were kept out return one by one, or a sound one would fail with a broken one.
+        returning = [s for s in able if self._is_returning(s)]
+        later = {
+            status.host for status in returning[max(view.least - len(able) + len(returning), 1) :]
+        }
+        able = [status for status in able if status.host not in later]
         return sorted(able, key=lambda s: (s.host != view.me, s.group != epoch.last_group))
+
+    def _is_returning(self, status: Status) -> bool:
+        epoch = self._view.epoch
+        was_out = epoch.strikes.get(status.host.address, 0) >= OUT
+        return was_out and not (status.trained_in and status.group == epoch.last_group)
 
     def _are_all_here(self, newcomers: list[Status], room: int) -> bool:
         """Whether it is no use to wait for more hosts that came at about the same time."""

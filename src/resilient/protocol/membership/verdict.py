@@ -17,31 +17,33 @@ class Verdict(NamedTuple):
     furthest: int = 0
 
 
-def judge(epoch: Epoch, reports: list[Status], least: int, *, paused: bool) -> Verdict:
-    """`reports` are those of all its hosts, in the order in which they came."""
+def judge(epoch: Epoch, reports: list[Status], needed: int, *, paused: bool) -> Verdict:
+    """`reports` are those of all its hosts, in the order in which they came. With the spares that
+    wait, `needed` of these hosts would make a group."""
     results = {status.host: status.result or Result() for status in reports}
     furthest = max(epoch.furthest, *(result.step for result in results.values()))
     progress = furthest > epoch.furthest or any(result.progress for result in results.values())
     verdict = Verdict(fruitless=0 if progress else epoch.fruitless, furthest=furthest)
     if all(result.finished for result in results.values()):
         return verdict._replace(news="The run has finished.", code=0)
-    # A broken machine must not end a run that works without it. A bug will show again.
+    if leaving := [status.host for status in reports if status.leaving]:
+        # An error may come of the shutdown. A bug will show again.
+        return verdict._replace(news=f"A notice has taken {named(leaving)}.")
+    # A broken machine must not end a run that has worked without it.
     new = [status.host for status in reports if not status.trained_in]
-    stepped = any(status.trained_in == epoch.number for status in reports)
-    suspects = new if not stepped and len(reports) - len(new) >= least else []
+    if len(new) == len(reports) or any(status.trained_in == epoch.number for status in reports):
+        new = []
+    suspects = new if len(reports) - len(new) >= needed else []  # We can try without them.
     if erring := [host for host, result in results.items() if result.error]:
         code = results[erring[0]].error
-        if suspects:
-            failed = erring if set(erring) <= set(suspects) else suspects
+        if failed := erring if set(erring) <= set(new) else suspects:
             news = f"With the new {named(failed)}, the script failed with code {code}."
             return verdict._replace(news=news, failed=failed, out_at_once=True)
         news = f"The script failed with code {code}, first on {named(erring[:1])}."
         return verdict._replace(news=news, code=code)
-    if leaving := [status.host for status in reports if status.leaving]:
-        return verdict._replace(news=f"A notice has taken {named(leaving)}.")
-    failed, news = _blame(epoch, results, [] if progress else suspects)
+    failed, news = _blame(epoch, results, suspects)
     verdict = verdict._replace(news=news, failed=failed if len(failed) < len(reports) else ())
-    if progress or (set(failed) <= set(suspects) if failed else paused):
+    if progress or (set(failed) <= set(new) if failed else paused):
         return verdict
     if epoch.fruitless < limits.FRUITLESS_RESTARTS:
         return verdict._replace(fruitless=epoch.fruitless + 1)
