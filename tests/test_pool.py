@@ -266,6 +266,19 @@ def test_a_script_that_fails_at_once_leaves_the_pool_unused():
     assert not Path("pool").exists()
 
 
+@pytest.mark.long
+def test_trouble_on_one_host_has_a_code_of_its_own():
+    with Pool("--max_hosts=2", script=bare()) as pool:
+        sound = pool.start()
+        sound.await_words("started with")
+        other = bare("other")
+        Path("other/own.py").unlink()
+        broken = pool.start(script=other)
+        assert broken.wait() == 75 and "ModuleNotFoundError" in broken.output
+        exit_with(0)
+        assert sound.wait() == 0 and sound.output.count("started with") == 1
+
+
 def test_only_who_has_the_secret_is_heard():
     async def say_the_run_is_over(secret, address):
         links = Links(secret, lambda event: None)

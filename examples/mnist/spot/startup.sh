@@ -33,9 +33,10 @@ train() {
   exec env -- "${environment[@]}" "${launch[@]}"
 }
 
-# systemd says how the launcher ended. After a signal, or the restart code, the run goes on.
+# systemd says how the launcher ended. After a signal, the restart code, or 75 for trouble on this
+# host alone, the run goes on.
 ended() {
-  [[ ${EXIT_CODE:-} == exited && $EXIT_STATUS != 143 ]] || return 0
+  [[ ${EXIT_CODE:-} == exited && $EXIT_STATUS != 143 && $EXIT_STATUS != 75 ]] || return 0
   echo "$EXIT_STATUS" >/run/resilient-pool.code
   systemctl start --no-block resilient-leave.service
 }
@@ -89,7 +90,7 @@ OOMPolicy=continue
 # A VM that outlives its notice, or whose launcher was killed, joins again. EC2's notice is 120 s.
 SuccessExitStatus=143
 Restart=on-abort
-RestartForceExitStatus=143
+RestartForceExitStatus=143 75
 RestartSec=150
 
 [Install]

@@ -9,7 +9,7 @@ import signal
 import time
 
 from resilient.cluster import network
-from resilient.errors import RESTART_CODE, ConfigError, RefusedError
+from resilient.errors import RESTART_CODE, ConfigError, OutageError, RefusedError
 from resilient.hooks import Order
 from resilient.launch.launcher import Launcher, Screen
 from resilient.launch.placement import Dealt
@@ -28,6 +28,9 @@ from resilient.protocol.membership.member import Member
 from resilient.store.manifest import checksum
 from resilient.store.objects import Objects, is_url, locate
 from resilient.store.pool import Charter, Pool
+
+# A scheduler must not take one host's trouble for the run's failure.
+HOST_TROUBLE_CODE = 75
 
 
 class PoolLauncher(Launcher):
@@ -66,6 +69,12 @@ class PoolLauncher(Launcher):
                 f"The pool can't be used. {error}.\nGive a bucket, or a folder that all hosts "
                 "share, in which every host may list, read, write and delete."
             ) from None
+        except OutageError as error:
+            return self._step_aside(f"{error}. Check the pool's storage.")
+
+    def _step_aside(self, why: str) -> int:
+        self.say(f"{why} The pool may be sound, and this host may be started again.")
+        return HOST_TROUBLE_CODE
 
     def _prepare_and_serve(self) -> int:
         pool, where = self._pool, str(self._pool.objects)
@@ -78,6 +87,8 @@ class PoolLauncher(Launcher):
             self._report_to_pool(charter)
         rehearsal = Rehearsal(self)
         if (code := rehearsal.run()) is not None:
+            if charter and not rehearsal.stopping:
+                return self._step_aside("On another host the same script got further.")
             return code
         self._files = rehearsal.files
         self._job |= job.of_files(self._files)
@@ -109,7 +120,7 @@ class PoolLauncher(Launcher):
         if self._next.ended:
             return self._ended(self._next.ended)
         if self._next.failure:
-            raise ConfigError(f"{self._next.failure}.\nCheck the pool's storage, and start again.")
+            raise OutageError(self._next.failure)
         return INTERRUPTED_CODE if signal.SIGINT in self.signals else self._restart_code
 
     def _ended(self, epoch: the.Epoch) -> int:
