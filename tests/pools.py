@@ -19,6 +19,9 @@ import os, sys, time
 import own
 from resilient import hooks
 hooks.observer.reached("init")
+if os.path.exists("late.py"):
+    import late
+hooks.observer.opened(os.path.abspath("run"))
 if os.environ.get("CRASH") and '"index": 3' in os.environ["TF_CONFIG"]:
     os.kill(os.getpid(), 9)
 print("started with", os.environ["TF_CONFIG"])

@@ -231,6 +231,7 @@ def test_all_end_with_the_runs_code(code):
 
 @pytest.mark.long
 def test_a_host_that_differs_is_refused_with_the_difference():
+    Path("late.py").write_text("RATE = 1")
     with Pool("--max_hosts=2", script=bare()) as pool:
         first = pool.start()
         first.await_words("started with")
@@ -251,10 +252,11 @@ def test_a_host_that_differs_is_refused_with_the_difference():
         assert_differs(r"keras: 3.0 here, but 3.\d+")  # `python -m` looks in this folder first.
         assert first.output.count("started with") == 1
 
-        # A restart would read the edited file.
+        # A restart would read the edited files, of which one is imported after `init()`.
         Path("own.py").write_text("RATE = 30")
+        Path("late.py").write_text("RATE = 30")
         first.workers()[0].kill()
-        assert first.wait() == 1 and re.search(r"have changed.*\n.*own.py", first.output)
+        assert first.wait() == 1 and re.search(r"have changed.*\n.*own.py\n.*late.py", first.output)
 
 
 def test_a_script_that_fails_at_once_leaves_the_pool_unused():

@@ -112,6 +112,7 @@ def test_the_launcher_is_started_again_until_the_run_has_ended_and_the_vm_then_l
     launcher = f"""
         echo start
         mkdir /run/noticed 2>/dev/null && exit 143
+        mkdir /run/troubled 2>/dev/null && exit 75
         mkdir /run/killed 2>/dev/null && kill -KILL $$
         exit {code}
     """
@@ -120,7 +121,7 @@ def test_the_launcher_is_started_again_until_the_run_has_ended_and_the_vm_then_l
         vm.await_words(last)
     wait = ["an hour passes"] * (cloud == "ec2")
     ended = f"The launcher ended with code {code}."
-    assert vm.log.splitlines() == [*["start"] * 3, ended, *wait, last]
+    assert vm.log.splitlines() == [*["start"] * 4, ended, *wait, last]
 
 
 def test_settings_stay_text_and_the_launcher_runs_as_the_user():

@@ -98,6 +98,9 @@ class Lease:
     def release(self, seconds):
         self._holders.pop(self._folder, None)
 
+    def epochs_ahead(self):
+        return 0  # There is no pool.
+
     def is_live(self):
         holder, process = self._holders.get(self._folder), self._objects.process
         if "rescue" not in self._folder or not holder or not holder.alive:

@@ -63,6 +63,8 @@ class _Reporter(hooks.Observer):
     def opened(self, directory: str) -> None:
         self._loop = self._loops.setdefault(directory, len(self._loops))
         self._send({"event": "opened", "directory": directory, "path": self._named.get(directory)})
+        if self.pooled:
+            self._send({"event": "files", "files": self.own_files()})
 
     def see(self, snapshot: Any, strays: Callable[[Any], dict[str, Any]], *, last: bool) -> None:
         if self._tracer and self._tracer.note(self._loop, snapshot, strays, last=last):

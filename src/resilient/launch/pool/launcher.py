@@ -90,8 +90,7 @@ class PoolLauncher(Launcher):
             if charter and not rehearsal.stopping:
                 return self._step_aside("On another host the same script got further.")
             return code
-        self._files = rehearsal.files
-        self._job |= job.of_files(self._files)
+        self._note_files(rehearsal.files)
         if not charter:
             self._report_to_pool(charter := pool.found(Charter(secrets.token_hex(32), self._job)))
         job.check(self._job, charter.job, where)
@@ -185,6 +184,13 @@ class PoolLauncher(Launcher):
         super().heard(rank, message)
         if message["event"] == "train" and rank == 0:
             self._delegate.post(the.Trained())
+        elif message["event"] == "files":
+            self._note_files(message["files"])
+
+    def _note_files(self, files: dict[str, str]) -> None:
+        new = {name: path for name, path in files.items() if name not in self._files}
+        self._files |= new
+        self._job |= job.of_files(new)
 
     def poll(self) -> None:
         self._heed_notice()

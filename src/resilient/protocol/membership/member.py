@@ -230,6 +230,8 @@ class Member:
         """Workers that are still at it belong to an earlier epoch."""
         view = self._view
         if view.status.has_workers:
+            if view.me not in epoch.hosts:
+                view.effects.append(the.Say("The pool has gone on without this host."))
             reached = set(epoch.hosts) if view.me in epoch.hosts else {view.me}
             lost = next((n for n, host in enumerate(view.group) if host not in reached), None)
             view.call_off(lost)
