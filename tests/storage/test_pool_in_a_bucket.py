@@ -20,7 +20,13 @@ def test_the_head_is_replaced(server, url):
         wait_until(lambda: sum(method == "DELETE" for method, _ in server.requests[beats:]) > 1)
         exit_with(5)
         assert other.wait() == pool.start().wait() == 5
-    assert "Trying again" not in other.output and not getattr(server, "throttled", None)
+    assert "Trying again" not in other.output
+    throttled = getattr(server, "throttled", [])  # of all tests so far
+    assert not [
+        name
+        for method, name in throttled
+        if method == "POST" and name.startswith(url.split("/")[3])
+    ]
 
 
 @pytest.mark.storage
