@@ -107,7 +107,7 @@ class RunCheckpointer:
             self._compare_workers(self._state, self._hyperparameters)
             sameness.warn_if_unshared(self._directory, is_empty=self.restored is None)
             self._code = sameness.compare_code(engine, self._code)
-            sameness.compare_records(engine, self._state.find().objects)
+            sameness.compare_records(engine, self._state)
             self._machines = machines.compare(engine, self._machines)
             self.first_step = FirstStep(script)
 

@@ -13,7 +13,7 @@ from resilient.errors import ConfigError
 from resilient.log import listing, log, warn_once
 from resilient.protocol.messages import Names
 from resilient.runtime.feed import Input
-from resilient.runtime.walk import Stateful
+from resilient.runtime.state import LiveState
 from resilient.store.manifest import checksum
 from resilient.store.objects import Objects, is_url
 
@@ -37,10 +37,11 @@ def compare_code(engine: Engine, saved: Code) -> Code:
     return {pooled.pool: earlier | mine}
 
 
-def compare_records(engine: Engine, objects: Mapping[str, Stateful]) -> None:
+def compare_records(engine: Engine, state: LiveState) -> None:
     """Only reports, since machines may round differently when they prepare the same data."""
     if not hooks.observer.pooled:
         return
+    objects = state.find().objects
     mine = {n: each.owner._sample() for n, each in objects.items() if isinstance(each.owner, Input)}
     if differing := _differing(engine, mine, {}):
         inexact.report(
